@@ -32,19 +32,13 @@ pub fn dumps(value: &Value) -> String {
 
 /// `json.dumps(value, indent=2)`.
 pub fn dumps2(value: &Value) -> String {
-    let options = DumpOptions {
-        indent: Some("  ".into()),
-        item_separator: ",".into(),
-        ..DumpOptions::default()
-    };
+    let options =
+        DumpOptions { indent: Some("  ".into()), item_separator: ",".into(), ..DumpOptions::default() };
     dumps_with(value, &options)
 }
 
 pub fn dumps_with(value: &Value, options: &DumpOptions) -> String {
-    let mut writer = Writer {
-        options,
-        text: String::new(),
-    };
+    let mut writer = Writer { options, text: String::new() };
     writer.value(value, 0);
     writer.text
 }
@@ -61,9 +55,7 @@ impl Writer<'_> {
             Value::Bool(flag) => self.text += &flag.to_string(),
             Value::Int(int) => self.text += &int.to_string(),
             Value::Float(float) => {
-                self.text += &float_repr(*float)
-                    .replace("nan", "NaN")
-                    .replace("inf", "Infinity");
+                self.text += &float_repr(*float).replace("nan", "NaN").replace("inf", "Infinity");
             }
             Value::Str(text) => self.string(text),
             Value::List(items) => {
@@ -71,8 +63,7 @@ impl Writer<'_> {
                 self.container(['[', ']'], members, level);
             }
             Value::Object(object) => {
-                let mut members: Vec<_> =
-                    object.iter().map(|(key, item)| (Some(key), item)).collect();
+                let mut members: Vec<_> = object.iter().map(|(key, item)| (Some(key), item)).collect();
                 if self.options.sort_keys {
                     members.sort_by_key(|(key, _)| *key);
                 }
@@ -81,12 +72,7 @@ impl Writer<'_> {
         }
     }
 
-    fn container(
-        &mut self,
-        [open, close]: [char; 2],
-        members: Vec<(Option<&String>, &Value)>,
-        level: usize,
-    ) {
+    fn container(&mut self, [open, close]: [char; 2], members: Vec<(Option<&String>, &Value)>, level: usize) {
         self.text.push(open);
         for (index, (key, value)) in members.iter().enumerate() {
             if index > 0 {

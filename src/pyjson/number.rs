@@ -15,9 +15,7 @@ enum Digits {
 impl Int {
     /// `literal` is an optional minus sign and decimal digits without leading zeros.
     pub(super) fn from_literal(literal: &str) -> Int {
-        Int(literal
-            .parse()
-            .map_or_else(|_| Digits::Large(literal.into()), Digits::Small))
+        Int(literal.parse().map_or_else(|_| Digits::Large(literal.into()), Digits::Small))
     }
 
     pub(super) fn from_whole_float(float: f64) -> Option<Int> {
@@ -83,9 +81,5 @@ fn shortest_scientific(float: f64) -> String {
     let shortest = format!("{float:e}");
     let decimals = shortest.find('e').unwrap_or(0).saturating_sub(2);
     let ties_to_even = format!("{float:.decimals$e}");
-    if ties_to_even.parse() == Ok(float) {
-        ties_to_even
-    } else {
-        shortest
-    }
+    if ties_to_even.parse() == Ok(float) { ties_to_even } else { shortest }
 }

@@ -84,9 +84,7 @@ impl<'a> Parser<'a> {
             ("Infinity", Value::Float(f64::INFINITY)),
             ("-Infinity", Value::Float(f64::NEG_INFINITY)),
         ];
-        words
-            .into_iter()
-            .find_map(|(word, value)| self.eat(word).then_some(value))
+        words.into_iter().find_map(|(word, value)| self.eat(word).then_some(value))
     }
 
     fn number(&mut self) -> Result<Value> {
@@ -163,8 +161,7 @@ impl<'a> Parser<'a> {
 
     fn peek_code_unit(&self) -> Option<u32> {
         let hex = self.rest().strip_prefix("\\u")?.get(..4)?;
-        hex.chars()
-            .try_fold(0, |unit, digit| Some(unit * 16 + digit.to_digit(16)?))
+        hex.chars().try_fold(0, |unit, digit| Some(unit * 16 + digit.to_digit(16)?))
     }
 
     fn rest(&self) -> &'a str {
@@ -185,11 +182,7 @@ impl<'a> Parser<'a> {
 
     fn expect(&mut self, token: &str) -> Result<()> {
         self.skip_whitespace();
-        if self.eat(token) {
-            Ok(())
-        } else {
-            Err(self.error(&format!("expected `{token}`")))
-        }
+        if self.eat(token) { Ok(()) } else { Err(self.error(&format!("expected `{token}`"))) }
     }
 
     fn skip_whitespace(&mut self) {

@@ -7,8 +7,7 @@ use regex::Regex;
 use super::Value;
 use super::number::float_repr;
 
-static UNPRINTABLE: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r"[\p{C}\p{Z}]").expect("a valid pattern"));
+static UNPRINTABLE: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"[\p{C}\p{Z}]").expect("a valid pattern"));
 
 pub fn repr(value: &Value) -> String {
     match value {
@@ -36,11 +35,7 @@ pub fn str_of(value: &Value) -> String {
 }
 
 fn quoted(text: &str) -> String {
-    let quote = if text.contains('\'') && !text.contains('"') {
-        '"'
-    } else {
-        '\''
-    };
+    let quote = if text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
     let mut quoted = String::from(quote);
     for character in text.chars() {
         match character {
@@ -49,9 +44,7 @@ fn quoted(text: &str) -> String {
             '\t' => quoted += "\\t",
             _ if character == quote || character == '\\' => quoted.extend(['\\', character]),
             ' '..='~' => quoted.push(character),
-            _ if !UNPRINTABLE.is_match(character.encode_utf8(&mut [0; 4])) => {
-                quoted.push(character)
-            }
+            _ if !UNPRINTABLE.is_match(character.encode_utf8(&mut [0; 4])) => quoted.push(character),
             ..='\u{ff}' => quoted += &format!("\\x{:02x}", u32::from(character)),
             '\u{100}'..='\u{ffff}' => quoted += &format!("\\u{:04x}", u32::from(character)),
             _ => quoted += &format!("\\U{:08x}", u32::from(character)),

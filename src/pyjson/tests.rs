@@ -33,20 +33,9 @@ fn numbers_print_as_in_python() {
 
 #[test]
 fn what_python_refuses_is_refused() {
-    for text in [
-        "",
-        "01",
-        "1.",
-        "-",
-        "+1",
-        "[1,]",
-        "{\"a\":1,}",
-        "\"\n\"",
-        "\"\\x\"",
-        "\"\\u+123\"",
-        "1 2",
-        "nan",
-    ] {
+    for text in
+        ["", "01", "1.", "-", "+1", "[1,]", "{\"a\":1,}", "\"\n\"", "\"\\x\"", "\"\\u+123\"", "1 2", "nan"]
+    {
         assert!(loads(text).is_err(), "{text}");
     }
     let error = loads("{\n  \"₹\": ?").unwrap_err();
@@ -63,37 +52,21 @@ fn nesting_is_limited() {
 #[test]
 fn a_prefix_ends_with_its_value() {
     let (value, length) = loads_prefix(" {\"a\": 1, \"b\": 2, \"a\": 3} tail").unwrap();
-    assert_eq!(
-        (dumps(&value).as_str(), length),
-        ("{\"a\": 3, \"b\": 2}", 25)
-    );
+    assert_eq!((dumps(&value).as_str(), length), ("{\"a\": 3, \"b\": 2}", 25));
 }
 
 #[test]
 fn dumps_follows_its_options() {
     let value = json(r#"{"z": ["₹😀\u007f/"], "a": {}}"#);
-    assert_eq!(
-        dumps(&value),
-        r#"{"z": ["\u20b9\ud83d\ude00\u007f/"], "a": {}}"#
-    );
+    assert_eq!(dumps(&value), r#"{"z": ["\u20b9\ud83d\ude00\u007f/"], "a": {}}"#);
     assert_eq!(dumps2(&json("[[], [1]]")), "[\n  [],\n  [\n    1\n  ]\n]");
-    let options = DumpOptions {
-        ensure_ascii: false,
-        sort_keys: true,
-        ..DumpOptions::default()
-    };
-    assert_eq!(
-        dumps_with(&value, &options),
-        "{\"a\": {}, \"z\": [\"₹😀\u{7f}/\"]}"
-    );
+    let options = DumpOptions { ensure_ascii: false, sort_keys: true, ..DumpOptions::default() };
+    assert_eq!(dumps_with(&value, &options), "{\"a\": {}, \"z\": [\"₹😀\u{7f}/\"]}");
 }
 
 #[test]
 fn equality_crosses_number_types_exactly() {
-    assert_eq!(
-        json(r#"{"a": [1, 0], "b": 1e3}"#),
-        json(r#"{"b": 1000, "a": [true, -0.0]}"#)
-    );
+    assert_eq!(json(r#"{"a": [1, 0], "b": 1e3}"#), json(r#"{"b": 1000, "a": [true, -0.0]}"#));
     assert_ne!(json("9007199254740993"), json("9007199254740992.0"));
     assert_ne!(json("\"1\""), json("1"));
     assert_ne!(json("NaN"), json("NaN"));
@@ -103,10 +76,7 @@ fn equality_crosses_number_types_exactly() {
 #[test]
 fn repr_picks_quotes_and_escapes() {
     let value = json(r#"{"k": [null, true, "it's", "'\"", "कि\u00a0\u200d\n", -Infinity]}"#);
-    assert_eq!(
-        repr(&value),
-        r#"{'k': [None, True, "it's", '\'"', 'कि\xa0\u200d\n', -inf]}"#
-    );
+    assert_eq!(repr(&value), r#"{'k': [None, True, "it's", '\'"', 'कि\xa0\u200d\n', -inf]}"#);
 }
 
 #[test]
@@ -127,24 +97,16 @@ fn serde_types_convert_both_ways() {
 fn random_value(rng: &mut ChaCha8Rng, depth: usize) -> Value {
     let text = |rng: &mut ChaCha8Rng| -> String {
         let alphabet = ['a', '"', '\\', '\n', '\0', '₹', '😀'];
-        (0..rng.random_range(0..5))
-            .filter_map(|_| alphabet.choose(rng))
-            .collect()
+        (0..rng.random_range(0..5)).filter_map(|_| alphabet.choose(rng)).collect()
     };
     let size = rng.random_range(0..4);
     match rng.random_range(0..if depth == 0 { 4 } else { 6 }) {
         0 => rng.random::<i128>().into(),
-        1 => Some(f64::from_bits(rng.random()))
-            .filter(|float| !float.is_nan())
-            .into(),
+        1 => Some(f64::from_bits(rng.random())).filter(|float| !float.is_nan()).into(),
         2 => (rng.random::<f64>() * 10f64.powi(rng.random_range(-6..18))).into(),
         3 => text(rng).into(),
         4 => (0..size).map(|_| random_value(rng, depth - 1)).collect(),
-        _ => Value::Object(
-            (0..size)
-                .map(|_| (text(rng), random_value(rng, depth - 1)))
-                .collect(),
-        ),
+        _ => Value::Object((0..size).map(|_| (text(rng), random_value(rng, depth - 1))).collect()),
     }
 }
 

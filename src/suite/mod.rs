@@ -1,0 +1,147 @@
+//! Cases, the tool catalogue and the system prompt: finding, loading and selecting them.
+
+mod case;
+mod contract;
+mod definition;
+mod digest;
+mod expectations;
+mod fields;
+mod files;
+#[cfg(test)]
+pub mod fixture;
+mod mock;
+mod reference;
+mod select;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use include_dir::{Dir, include_dir};
+
+pub use case::{Case, MAX_REQUESTS_PER_TURN, is_valid_case_id, map_call_arguments};
+pub use contract::{Contract, Input, InputType, Inputs};
+pub use digest::sha256_hex;
+pub use expectations::{ArgumentGate, BEHAVIOR_CLASSES, Grading};
+pub use files::{bank_folder, read_json, read_text};
+pub use mock::{Merge, Mock, Rejection};
+pub use reference::Reference;
+
+static STARTER_CASES: Dir = include_dir!("$CARGO_MANIFEST_DIR/suites/starter/case_bank");
+
+/// More broken cases than this are counted, not listed.
+const MAX_LISTED_FAULTS: usize = 25;
+
+type CaseFile = (PathBuf, Vec<u8>);
+
+#[derive(Debug)]
+pub struct Suite {
+    pub name: String,
+    /// In discovery order.
+    pub cases: Vec<Arc<Case>>,
+    case_bank_hash: String,
+    prompt_hash: String,
+}
+
+impl Suite {
+    /// Loads files as they are, and every `*.json` beneath folders.
+    pub fn load(paths: &[PathBuf], reference: &Reference) -> Result<Suite> {
+        let names: Vec<_> = paths.iter().map(|path| path.display().to_string()).collect();
+        let mut case_files = Vec::new();
+        for path in paths {
+            for file in files::discover(path)? {
+                let bytes = files::read_bytes(&file)?;
+                case_files.push((file, bytes));
+            }
+        }
+        Suite::from_files(names.join(", "), case_files, reference)
+    }
+
+    /// The small suite embedded in the program, for use with [`Reference::starter`].
+    pub fn starter(reference: &Reference) -> Result<Suite> {
+        let mut case_files = Vec::new();
+        let mut folders = vec![&STARTER_CASES];
+        while let Some(folder) = folders.pop() {
+            folders.extend(folder.dirs());
+            for file in folder.files().filter(|file| files::is_case_file(file.path())) {
+                let path = Path::new("starter/case_bank").join(file.path());
+                case_files.push((path, file.contents().to_vec()));
+            }
+        }
+        case_files.sort();
+        Suite::from_files("starter".into(), case_files, reference)
+    }
+
+    fn from_files(name: String, mut case_files: Vec<CaseFile>, reference: &Reference) -> Result<Suite> {
+        ensure!(!case_files.is_empty(), "{name} holds no case files; name a folder of *.json cases");
+        let cases = parse_cases(&case_files, reference)?;
+        case_files.sort();
+        let bytes: Vec<u8> = case_files.into_iter().flat_map(|(_, bytes)| bytes).collect();
+        Ok(Suite {
+            name,
+            cases,
+            case_bank_hash: digest::short_hash(&bytes),
+            prompt_hash: reference.prompt_hash.clone(),
+        })
+    }
+
+    /// Independent of the cases' order, paths and whitespace.
+    pub fn fingerprint(&self) -> String {
+        let mut fingerprints: Vec<_> = self.cases.iter().map(|case| case.fingerprint()).collect();
+        fingerprints.sort_unstable();
+        sha256_hex(fingerprints.concat().as_bytes())
+    }
+
+    /// The reference harness's hash of the case files' bytes.
+    pub fn case_bank_hash(&self) -> &str {
+        &self.case_bank_hash
+    }
+
+    /// The reference harness's hash of the prompt file's bytes.
+    pub fn prompt_hash(&self) -> &str {
+        &self.prompt_hash
+    }
+
+    /// The cases whose id matches any glob (all, without globs), then at most `limit` of those.
+    pub fn select(&self, only: &[String], limit: Option<usize>) -> Result<Vec<Arc<Case>>> {
+        let matching = select::matching(&self.cases, only)?;
+        ensure!(limit != Some(0), "--limit 0 leaves no case; give 1 or more");
+        Ok(select::spread_over_domains(matching, limit.unwrap_or(usize::MAX)))
+    }
+}
+
+/// Reports all broken cases at once, so that they can be mended in one go.
+fn parse_cases(case_files: &[CaseFile], reference: &Reference) -> Result<Vec<Arc<Case>>> {
+    let mut cases = Vec::new();
+    let mut faults = Vec::new();
+    let mut paths_by_id = HashMap::new();
+    for (path, bytes) in case_files {
+        match Case::parse(path, bytes, reference).with_context(|| path.display().to_string()) {
+            Err(error) => faults.push(format!("{error:#}")),
+            Ok(case) => match paths_by_id.insert(case.id.clone(), path) {
+                None => cases.push(Arc::new(case)),
+                Some(other) => faults.push(format!(
+                    "{}: the id `{}` is already used by {}; give each case its own id, and name each file once",
+                    path.display(),
+                    case.id,
+                    other.display()
+                )),
+            },
+        }
+    }
+    let count = faults.len();
+    if count > MAX_LISTED_FAULTS {
+        faults.truncate(MAX_LISTED_FAULTS);
+        faults.push(format!("and {} more", count - MAX_LISTED_FAULTS));
+    }
+    ensure!(
+        count == 0,
+        "{count} of {} case files cannot be used; mend them, or move them to a folder named _retired:\n  {}",
+        case_files.len(),
+        faults.join("\n  ")
+    );
+    Ok(cases)
+}

@@ -1,0 +1,119 @@
+//! The three files that all cases of a suite share: catalogue, tool spec and system prompt.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use indexmap::IndexMap;
+
+use super::contract::Contract;
+use super::fields::Field;
+use super::{digest, files};
+use crate::pyjson::Value;
+
+const CATALOGUE: &str = "tools.json";
+const TOOL_SPEC: &str = "harness_tool_spec.json";
+const PROMPT: &str = "prompts/base_system_prompt.txt";
+
+macro_rules! starter_file {
+    ($name:literal) => {
+        include_bytes!(concat!(env!("CARGO_MANIFEST_DIR"), "/suites/starter/", $name))
+    };
+}
+
+#[derive(Debug)]
+pub struct Reference {
+    pub(super) tools: IndexMap<String, Tool>,
+    pub(super) prompt: String,
+    pub(super) prompt_hash: String,
+    pub prompt_path: PathBuf,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Tool {
+    /// What the model is sent.
+    pub definition: Value,
+    pub contract: Contract,
+}
+
+impl Reference {
+    /// Loads from `dir` or from its child `indicbankbench`, as in a checkout of the benchmark.
+    pub fn load(dir: &Path, prompt_override: Option<&Path>) -> Result<Reference> {
+        let Some(dir) = folder_at(dir) else {
+            bail!(
+                "{} lacks {CATALOGUE} or {TOOL_SPEC}; give --reference the folder that holds those and {PROMPT}",
+                dir.display()
+            );
+        };
+        let catalogue = files::read_json(&dir.join(CATALOGUE))?;
+        let spec = files::read_json(&dir.join(TOOL_SPEC))?;
+        let tools =
+            join_tools(&catalogue, &spec).with_context(|| format!("the tools in {}", dir.display()))?;
+        let prompt_path = prompt_override.map_or_else(|| dir.join(PROMPT), Path::to_owned);
+        Reference::new(tools, &files::read_bytes(&prompt_path)?, prompt_path)
+    }
+
+    pub fn starter(prompt_override: Option<&Path>) -> Result<Reference> {
+        let catalogue = files::decode_json(starter_file!("tools.json"))?;
+        let spec = files::decode_json(starter_file!("harness_tool_spec.json"))?;
+        let tools = join_tools(&catalogue, &spec)?;
+        match prompt_override {
+            Some(path) => Reference::new(tools, &files::read_bytes(path)?, path.to_owned()),
+            None => {
+                let prompt = starter_file!("prompts/base_system_prompt.txt");
+                Reference::new(tools, prompt, Path::new("starter").join(PROMPT))
+            }
+        }
+    }
+
+    /// The nearest folder with the tool files, beside a case file or folder or above it.
+    pub fn find_beside(case_path: &Path) -> Option<PathBuf> {
+        // As typed first: in a Hugging Face cache, a case file is a link into another folder.
+        let spellings = [std::path::absolute(case_path), case_path.canonicalize()];
+        spellings.iter().flatten().find_map(|path| path.ancestors().find_map(folder_at))
+    }
+
+    pub(super) fn new(
+        tools: IndexMap<String, Tool>,
+        prompt: &[u8],
+        prompt_path: PathBuf,
+    ) -> Result<Reference> {
+        Ok(Reference {
+            tools,
+            prompt: files::decode_text(prompt).with_context(|| prompt_path.display().to_string())?,
+            prompt_hash: digest::short_hash(prompt),
+            prompt_path,
+        })
+    }
+}
+
+fn folder_at(dir: &Path) -> Option<PathBuf> {
+    [dir.to_owned(), dir.join("indicbankbench")]
+        .into_iter()
+        .find(|dir| dir.join(CATALOGUE).is_file() && dir.join(TOOL_SPEC).is_file())
+}
+
+fn join_tools(catalogue: &Value, spec: &Value) -> Result<IndexMap<String, Tool>> {
+    let definitions =
+        by_name(catalogue, |tool| tool.get("function").get("name").string()).context(CATALOGUE)?;
+    let specs = by_name(spec, |tool| tool.get("name").string()).context(TOOL_SPEC)?;
+    let unpaired: Vec<&str> = (definitions.keys().chain(specs.keys()))
+        .filter(|name| !(definitions.contains_key(*name) && specs.contains_key(*name)))
+        .map(String::as_str)
+        .collect();
+    ensure!(
+        unpaired.is_empty(),
+        "only one of {CATALOGUE} and {TOOL_SPEC} lists {}; every tool must be in both",
+        unpaired.join(", ")
+    );
+    let mut tools = IndexMap::new();
+    for (name, definition) in definitions {
+        let contract = Contract::from_schemas(&definition.get("function").get("parameters"), &specs[&name])
+            .with_context(|| format!("the tool `{name}`"))?;
+        tools.insert(name, Tool { definition: definition.value.clone(), contract });
+    }
+    Ok(tools)
+}
+
+fn by_name(file: &Value, name_of: fn(&Field) -> Result<String>) -> Result<IndexMap<String, Field<'_>>> {
+    Field::root(file)?.get("tools").each(|tool| Ok((name_of(&tool)?, tool)))
+}

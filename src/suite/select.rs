@@ -1,0 +1,43 @@
+//! `--only` and `--limit`.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use globset::{Glob, GlobSetBuilder};
+
+use super::Case;
+
+pub(super) fn matching(cases: &[Arc<Case>], globs: &[String]) -> Result<Vec<Arc<Case>>> {
+    if globs.is_empty() {
+        return Ok(cases.to_vec());
+    }
+    let mut patterns = GlobSetBuilder::new();
+    for glob in globs {
+        patterns.add(Glob::new(glob).context("--only takes globs over case ids, such as 'cards.*'")?);
+    }
+    let patterns = patterns.build()?;
+    let matching: Vec<_> = cases.iter().filter(|case| patterns.is_match(&case.id)).cloned().collect();
+    ensure!(
+        !matching.is_empty(),
+        "no case id matches --only {}; a glob must match a whole id, such as `{}`",
+        globs.join(", "),
+        cases.first().map_or("", |case| &case.id)
+    );
+    Ok(matching)
+}
+
+/// Takes a case from each domain in turn, so a larger limit keeps all that a smaller one chose.
+pub(super) fn spread_over_domains(cases: Vec<Arc<Case>>, limit: usize) -> Vec<Arc<Case>> {
+    let mut seen_in_domain: HashMap<&str, usize> = HashMap::new();
+    let mut draws = Vec::new();
+    for (position, case) in cases.iter().enumerate() {
+        let round = seen_in_domain.entry(&case.domain).or_default();
+        draws.push((*round, position));
+        *round += 1;
+    }
+    draws.sort_unstable();
+    draws.truncate(limit);
+    draws.sort_unstable_by_key(|&(_, position)| position);
+    draws.into_iter().map(|(_, position)| cases[position].clone()).collect()
+}
