@@ -1,0 +1,183 @@
+//! The figures of a run, computed from the scores in its folder.
+
+mod outcomes;
+mod pass_at_k;
+#[cfg(test)]
+mod tests;
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use indexmap::IndexMap;
+use serde::Serialize;
+
+use crate::pyjson::{self, Value, object};
+use outcomes::CaseOutcome;
+
+#[derive(Debug)]
+pub struct Summary {
+    /// All of `run.json`.
+    pub meta: Value,
+    pub passes: usize,
+    /// Cases that passed every time: pass^N.
+    pub strict: Share,
+    /// Cases that passed at least once: pass@N.
+    pub any: Share,
+    /// Trials that passed.
+    pub single_shot: Share,
+    pub unscored: usize,
+    /// By falling count.
+    pub fail_reasons: IndexMap<String, usize>,
+    /// How many cases passed 0, 1, ..., N times.
+    pub k_distribution: Vec<usize>,
+    pub quality: Vec<Quality>,
+    pub by_axis: BTreeMap<String, Share>,
+    pub by_domain: BTreeMap<String, Share>,
+    /// Whole percentages for k = 1..N; empty for a single pass.
+    pub pass_at_k: Vec<usize>,
+    pub gates_only: GatesOnly,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Share {
+    pub count: usize,
+    pub total: usize,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Quality {
+    pub metric: String,
+    pub mean: f64,
+    pub n: usize,
+}
+
+/// The figures when a trial only has to pass the gates and stay within the tool limit.
+#[derive(Debug, Serialize)]
+pub struct GatesOnly {
+    pub strict_pass: usize,
+    pub strict_rate: f64,
+    pub mean_single_shot: f64,
+}
+
+/// Reads the scores under `run`, for the cases and passes of its `run.json`, `meta`.
+pub fn summarize(run: &Path, meta: &Value) -> Summary {
+    let passes = meta["passes"].as_usize().unwrap_or(1).max(1);
+    let cases = outcomes::read(run, meta, passes);
+    let cases_where = |holds: &dyn Fn(&CaseOutcome) -> bool| Share {
+        count: cases.iter().filter(|case| holds(case)).count(),
+        total: cases.len(),
+    };
+    let trials = |count: fn(&CaseOutcome) -> usize| Share {
+        count: cases.iter().map(count).sum(),
+        total: cases.len() * passes,
+    };
+    let strict_on_gates = cases_where(&|case| case.passed_gates == passes);
+    Summary {
+        meta: meta.clone(),
+        passes,
+        strict: cases_where(&|case| case.passed == passes),
+        any: cases_where(&|case| case.passed > 0),
+        single_shot: trials(|case| case.passed),
+        unscored: trials(|case| case.unscored).count,
+        fail_reasons: fail_reasons(&cases),
+        k_distribution: (0..=passes).map(|k| cases_where(&|case| case.passed == k).count).collect(),
+        quality: quality(&cases),
+        by_axis: strict_by(&cases, passes, |case| &case.axis),
+        by_domain: strict_by(&cases, passes, |case| &case.domain),
+        pass_at_k: pass_at_k::percentages(&cases.iter().map(|case| case.passed).collect::<Vec<_>>(), passes),
+        gates_only: GatesOnly {
+            strict_pass: strict_on_gates.count,
+            strict_rate: strict_on_gates.rate(),
+            mean_single_shot: trials(|case| case.passed_gates).rate(),
+        },
+    }
+}
+
+impl Share {
+    pub fn rate(self) -> f64 {
+        self.count as f64 / self.total.max(1) as f64
+    }
+}
+
+impl Summary {
+    /// avg@N. As in the reference harness, it averages percentages that are already rounded.
+    pub fn average_pass_at_k(&self) -> usize {
+        (self.pass_at_k.iter().sum::<usize>() as f64 / self.passes as f64).round_ties_even() as usize
+    }
+
+    /// The reference harness's `summary.json`.
+    pub fn to_value(&self) -> Value {
+        object! {
+            "run_id" => &self.meta["run_id"],
+            "meta" => &self.meta,
+            "passes" => self.passes,
+            "n_cases" => self.strict.total,
+            "fail_reasons" => pyjson::to_value(&self.fail_reasons),
+            "strict_pass" => self.strict.count,
+            "strict_rate" => self.strict.rate(),
+            "any_pass" => self.any.count,
+            "any_rate" => self.any.rate(),
+            "mean_single_shot" => self.single_shot.rate(),
+            "unscored" => self.unscored,
+            "inconsistent" => self.any.count - self.strict.count,
+            "failed_all" => self.any.total - self.any.count,
+            "k_distribution" => numbered(0, &self.k_distribution),
+            "quality" => pyjson::to_value(&self.quality),
+            "by_axis" => breakdown("axis", &self.by_axis),
+            "by_domain" => breakdown("domain", &self.by_domain),
+            "avg_at_k" => object! { "pass_at_k" => numbered(1, &self.pass_at_k), "mean" => self.average_pass_at_k() },
+        }
+    }
+}
+
+fn fail_reasons(cases: &[CaseOutcome]) -> IndexMap<String, usize> {
+    let mut counts = IndexMap::new();
+    for score in cases.iter().flat_map(|case| &case.scores).filter(|score| score["verdict"] != "PASS") {
+        *counts.entry(score["fail_reason"].as_str().unwrap_or("unknown").to_owned()).or_insert(0) += 1;
+    }
+    counts.sort_by_key(|_, count| Reverse(*count));
+    counts
+}
+
+fn quality(cases: &[CaseOutcome]) -> Vec<Quality> {
+    let mut by_metric: BTreeMap<&String, Vec<f64>> = BTreeMap::new();
+    for score in cases.iter().flat_map(|case| &case.scores) {
+        for (metric, value) in score["judge_result"]["sub_scores"].entries() {
+            if let Some(value) = value.as_f64() {
+                by_metric.entry(metric).or_default().push(value);
+            }
+        }
+    }
+    let summarize = |(metric, values): (&String, Vec<f64>)| Quality {
+        metric: metric.clone(),
+        mean: values.iter().sum::<f64>() / values.len() as f64,
+        n: values.len(),
+    };
+    by_metric.into_iter().map(summarize).collect()
+}
+
+fn strict_by(
+    cases: &[CaseOutcome],
+    passes: usize,
+    label: fn(&CaseOutcome) -> &String,
+) -> BTreeMap<String, Share> {
+    let mut groups: BTreeMap<String, Share> = BTreeMap::new();
+    for case in cases {
+        let share = groups.entry(label(case).clone()).or_default();
+        share.count += usize::from(case.passed == passes);
+        share.total += 1;
+    }
+    groups
+}
+
+fn numbered(first: usize, counts: &[usize]) -> Value {
+    Value::Object((first..).zip(counts).map(|(k, &count)| (k.to_string(), count.into())).collect())
+}
+
+fn breakdown(label_key: &str, groups: &BTreeMap<String, Share>) -> Value {
+    let row = |(label, share): (&String, &Share)| {
+        object! { label_key => label, "strict" => share.count, "total" => share.total, "rate" => share.rate() }
+    };
+    groups.iter().map(row).collect()
+}

@@ -1,0 +1,52 @@
+use super::*;
+use crate::store::{RunFolder, TrialKey};
+use crate::suite::fixture::{self, json};
+use crate::suite::{read_json, read_text};
+
+#[test]
+fn scores_fold_into_figures() {
+    let results = tempfile::tempdir().unwrap();
+    let folder = RunFolder::open(results.path(), "run", false).unwrap();
+    let passed = r#"{"verdict": "PASS", "domain": "cards", "checks": {"A1": {"ok": true}}}"#;
+    let failed_gate = r#"{"verdict": "FAIL", "fail_reason": "A1", "checks": {"A1": {"ok": false}}}"#;
+    let failed_judge =
+        r#"{"verdict": "FAIL", "fail_reason": "R", "checks": {"S1": {"active": false, "ok": false}}}"#;
+    for (case_id, pass, score) in [
+        ("a", 1, passed),
+        ("a", 2, passed),
+        ("b", 1, failed_gate),
+        ("b", 2, passed),
+        ("c", 1, failed_judge),
+        ("old", 1, passed),
+    ] {
+        folder.save_score(TrialKey { case_id, pass }, json(score), "", Value::Null).unwrap();
+    }
+    folder.save_unscored(TrialKey { case_id: "c", pass: 2 }, Value::Null).unwrap();
+
+    let mut meta = json(r#"{"passes": 2, "case_ids": ["a", "b", "c", "unplayed"]}"#);
+    assert_eq!(summarize(folder.path(), &meta).strict.total, 5);
+    meta.set("ibb_local", object! {});
+    let summary = summarize(folder.path(), &meta);
+    assert_eq!(summary.k_distribution, [2, 1, 1]);
+    assert_eq!((summary.unscored, summary.single_shot.rate()), (3, 0.375));
+    assert_eq!((summary.pass_at_k.as_slice(), summary.average_pass_at_k()), (&[38, 50][..], 44));
+    assert_eq!((summary.gates_only.strict_pass, summary.gates_only.mean_single_shot), (2, 0.625));
+    assert_eq!(summary.by_domain["cards"], Share { count: 1, total: 1 });
+    assert_eq!(summary.fail_reasons.keys().collect::<Vec<_>>(), ["A1", "R"]);
+}
+
+#[test]
+fn an_empty_run_has_zero_rates() {
+    let summary = summarize(tempfile::tempdir().unwrap().path(), &json(r#"{"passes": 3}"#)).to_value();
+    assert_eq!(pyjson::dumps(&summary["strict_rate"]), "0.0");
+    assert_eq!(pyjson::dumps(&summary["avg_at_k"]), r#"{"pass_at_k": {}, "mean": 0}"#);
+}
+
+#[test]
+#[ignore = "needs ../shared"]
+fn the_references_folders_give_its_summaries() {
+    for run in ["vectors/runs/vec-a", "vectors/runs/vec-b"].map(fixture::shared) {
+        let summary = summarize(&run, &read_json(&run.join("run.json")).unwrap());
+        assert_eq!(pyjson::dumps2(&summary.to_value()), read_text(&run.join("summary.json")).unwrap());
+    }
+}

@@ -1,0 +1,38 @@
+//! Taking a run folder for this process.
+
+use std::fs::{self, File, TryLockError};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+
+use super::{files, layout};
+
+/// The system releases the lock when the process ends, however it ends.
+pub(super) fn acquire(run: &Path) -> Result<File> {
+    let path = run.join(layout::LOCK);
+    let file = fs::create_dir_all(run)
+        .and_then(|()| File::options().create(true).append(true).open(&path))
+        .with_context(|| files::cannot_write(run))?;
+    match file.try_lock() {
+        Ok(()) => Ok(file),
+        Err(TryLockError::WouldBlock) => {
+            bail!("another process is using {}; wait for it, or choose another --run-id", run.display())
+        }
+        Err(TryLockError::Error(error)) => Err(error).with_context(|| {
+            format!("cannot lock {}; put --results on a file system that has locks", path.display())
+        }),
+    }
+}
+
+pub(super) fn holds_a_run(run: &Path) -> bool {
+    fs::read_dir(run).into_iter().flatten().flatten().any(|entry| entry.file_name() != layout::LOCK)
+}
+
+/// Renames the run to the first free name of `<run id>.old-1`, `<run id>.old-2`, ...
+pub(super) fn move_aside(run: &Path) -> Result<()> {
+    let aside = (1..u32::MAX)
+        .map(|number| run.with_added_extension(format!("old-{number}")))
+        .find(|path| path.symlink_metadata().is_err())
+        .context("no name is free for the old run")?;
+    fs::rename(run, &aside).with_context(|| format!("cannot move {} to {}", run.display(), aside.display()))
+}

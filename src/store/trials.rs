@@ -1,0 +1,140 @@
+//! The files of one trial.
+//!
+//! They are written in an order that leaves, wherever the process is killed, either a state that
+//! can be resumed or one that is played again, and never a score beside another transcript.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+
+use super::layout::{AWAITING_JUDGE, SCORE, TRACE, TRANSCRIPT, pass_dir, trial_dir};
+use super::{RunFolder, TrialKey, files};
+use crate::pyjson::{self, Value, object};
+use crate::suite::sha256_hex;
+
+/// A conversation that was played to its end.
+#[derive(Debug)]
+pub struct Played {
+    pub transcript: Vec<Value>,
+    /// The trace that was saved with it.
+    pub trace: Value,
+    pub play_fingerprint: String,
+}
+
+impl RunFolder {
+    pub fn save_played(
+        &self,
+        key: TrialKey,
+        transcript: &[Value],
+        trace: Value,
+        play_fingerprint: &str,
+    ) -> Result<()> {
+        let dir = trial_dir(&self.path, key)?;
+        let text = pyjson::dumps2(&transcript.into());
+        let trace = object! {
+            "ibb_local" => object! { "play_fingerprint" => play_fingerprint, "transcript_sha256" => sha256_hex(text.as_bytes()) },
+            "candidate" => trace,
+        };
+        let _writing = self.begin_writing();
+        files::remove(&dir.join(SCORE))?;
+        files::write(&dir.join(TRANSCRIPT), &text)?;
+        files::write_versioned(&dir.join(TRACE), trace)?;
+        mark_awaiting_judge(&dir, play_fingerprint)
+    }
+
+    /// `None` if the trial has to be played: its files are missing, damaged or do not belong together.
+    pub fn played(&self, key: TrialKey) -> Option<Played> {
+        let dir = trial_dir(&self.path, key).ok()?;
+        let trace = files::read_object(&dir.join(TRACE))?;
+        let text = fs::read_to_string(dir.join(TRANSCRIPT)).ok()?;
+        if trace["ibb_local"]["transcript_sha256"].as_str()? != sha256_hex(text.as_bytes()) {
+            return None;
+        }
+        let Value::List(transcript) = pyjson::loads(&text).ok()? else { return None };
+        let play_fingerprint = trace["ibb_local"]["play_fingerprint"].as_str()?.to_owned();
+        Some(Played { transcript, trace: trace["candidate"].clone(), play_fingerprint })
+    }
+
+    /// Keeps the transcript of a trial that ended in an error. It does not count as played.
+    pub fn save_unfinished(&self, key: TrialKey, transcript: &[Value]) -> Result<()> {
+        let dir = trial_dir(&self.path, key)?;
+        let _writing = self.begin_writing();
+        for name in [SCORE, AWAITING_JUDGE, TRACE] {
+            files::remove(&dir.join(name))?;
+        }
+        files::write(&dir.join(TRANSCRIPT), &pyjson::dumps2(&transcript.into()))
+    }
+
+    pub fn save_score(
+        &self,
+        key: TrialKey,
+        mut score: Value,
+        score_fingerprint: &str,
+        judge_trace: Value,
+    ) -> Result<()> {
+        ensure!(score["verdict"] != "INCOMPLETE", "{} has no verdict to store", key.case_id);
+        let dir = trial_dir(&self.path, key)?;
+        score.set("_fingerprint", score_fingerprint);
+        let _writing = self.begin_writing();
+        add_judge_trace(&dir, judge_trace, false)?;
+        files::write_versioned(&dir.join(SCORE), score)?;
+        files::remove(&dir.join(AWAITING_JUDGE))
+    }
+
+    /// Records a judge's fault on a trial that passed the gates. One that failed them has a score.
+    pub fn save_unscored(&self, key: TrialKey, judge_trace: Value) -> Result<()> {
+        self.discard_score(key)?;
+        let _writing = self.begin_writing();
+        add_judge_trace(&trial_dir(&self.path, key)?, judge_trace, true)
+    }
+
+    pub fn score(&self, key: TrialKey) -> Option<Value> {
+        read_score(&self.path, key)
+    }
+
+    pub fn score_fingerprint(&self, key: TrialKey) -> Option<String> {
+        self.score(key)?["_fingerprint"].as_str().map(str::to_owned)
+    }
+
+    /// Deletes the score, so that a played trial awaits its judge again.
+    pub fn discard_score(&self, key: TrialKey) -> Result<()> {
+        let dir = trial_dir(&self.path, key)?;
+        let _writing = self.begin_writing();
+        files::remove(&dir.join(SCORE))?;
+        self.played(key).map_or(Ok(()), |played| mark_awaiting_judge(&dir, &played.play_fingerprint))
+    }
+}
+
+/// A trial's score in any run folder, the reference harness's too. Reading needs no lock.
+pub fn read_score(run: &Path, key: TrialKey) -> Option<Value> {
+    files::read_object(&trial_dir(run, key).ok()?.join(SCORE))
+}
+
+/// Whether the trial passed the gates and then lost its score to a fault of the judge.
+pub fn judge_failed(run: &Path, key: TrialKey) -> bool {
+    let trace = trial_dir(run, key).ok().and_then(|dir| files::read_object(&dir.join(TRACE)));
+    trace.is_some_and(|trace| trace["judge_failed"].is_truthy())
+}
+
+/// The cases that have a score file in any of the first `passes` passes.
+pub fn scored_case_ids(run: &Path, passes: usize) -> BTreeSet<String> {
+    (1..=passes)
+        .flat_map(|pass| fs::read_dir(pass_dir(run, pass)).into_iter().flatten().flatten())
+        .filter(|entry| entry.path().join(SCORE).is_file())
+        .filter_map(|entry| entry.file_name().into_string().ok())
+        .collect()
+}
+
+fn mark_awaiting_judge(dir: &Path, play_fingerprint: &str) -> Result<()> {
+    files::write(&dir.join(AWAITING_JUDGE), &pyjson::dumps2(&object! { "_fingerprint" => play_fingerprint }))
+}
+
+fn add_judge_trace(dir: &Path, judge_trace: Value, has_failed: bool) -> Result<()> {
+    let path = dir.join(TRACE);
+    let mut trace = files::read_object(&path).unwrap_or_else(|| object! {});
+    trace.set("judge", judge_trace);
+    trace.set("judge_failed", has_failed);
+    files::write_versioned(&path, trace)
+}
