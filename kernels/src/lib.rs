@@ -1,0 +1,19 @@
+//! The decoder's operations and their implementations. All of the project's unsafe code is here.
+//!
+//! This crate is internal to `ibb-local` and makes no promise of a stable interface.
+#![doc(hidden)]
+
+mod backend;
+mod batch;
+mod checkpoint;
+mod cpu;
+mod portable;
+mod routing;
+mod sampling;
+
+pub use backend::{Activation, Attention, Backend, Experts, HeadTransform, Heads, Norm};
+pub use batch::{Batch, PAGE_TOKENS, PageCopy, PoolBatch, Row, SlotWrite};
+pub use checkpoint::Checkpoint;
+pub use cpu::{Cpu, Level};
+pub use portable::Portable;
+pub use sampling::{Draw, Sampling};

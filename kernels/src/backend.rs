@@ -1,0 +1,154 @@
+//! The operations that a decoder is made of.
+
+use anyhow::Result;
+use candle_core::Tensor;
+
+use crate::{Draw, PoolBatch, Row};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    Silu,
+    GeluTanh,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Heads {
+    pub query: usize,
+    pub key_value: usize,
+    pub size: usize,
+}
+
+impl Heads {
+    pub fn query_width(&self) -> usize {
+        self.query * self.size
+    }
+
+    pub fn key_width(&self) -> usize {
+        self.key_value * self.size
+    }
+
+    /// Query heads that read one key head.
+    pub fn group(&self) -> usize {
+        self.query / self.key_value
+    }
+}
+
+/// RMS normalisation of each run of `width` columns.
+pub struct Norm<B: Backend> {
+    pub weight: B::Vector,
+    pub width: usize,
+    pub epsilon: f32,
+}
+
+/// What happens to each head between its projection and attention: its norm, then rope.
+pub struct HeadTransform<'a, B: Backend> {
+    pub heads: Heads,
+    pub query_norm: Option<&'a Norm<B>>,
+    pub key_norm: Option<&'a Norm<B>>,
+    pub value_norm: Option<&'a Norm<B>>,
+    /// From [`Backend::angles`]. Column `i` of a head turns with column `i + size / 2`.
+    pub angles: Option<&'a B::Rows>,
+}
+
+/// Causal attention of `rows` over their pages.
+#[derive(Clone, Copy)]
+pub struct Attention<'a> {
+    pub heads: Heads,
+    pub scale: f32,
+    pub window: Option<usize>,
+    pub rows: &'a [Row],
+    pub tables: &'a [u32],
+}
+
+/// A mixture of gated feed-forward experts.
+pub struct Experts<B: Backend> {
+    /// Per expert, the gate's rows and then the up projection's.
+    pub gate_up: Vec<B::Matrix>,
+    pub down: Vec<B::Matrix>,
+    /// Per expert, a factor on its routing weight.
+    pub scales: Vec<f32>,
+    pub chosen: usize,
+    pub activation: Activation,
+}
+
+/// An implementation of the decoder's operations. Every `out` is resized to fit and keeps its
+/// allocation from step to step.
+pub trait Backend: Send + Sync + Sized + 'static {
+    /// Activations: one row a token.
+    type Rows: Send + Sync;
+    /// Weights, `[outputs, inputs]`.
+    type Matrix: Send + Sync;
+    type Vector: Send + Sync;
+    /// One layer's pages of keys and values.
+    type Cache: Send + Sync;
+
+    /// Runs a sequence of operations on the backend's threads.
+    fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T;
+
+    fn matrix(&self, weights: &Tensor) -> Result<Self::Matrix>;
+    fn vector(&self, values: &Tensor) -> Result<Self::Vector>;
+    fn cache(&self, heads: Heads, pages: usize) -> Result<Self::Cache>;
+    fn empty(&self) -> Result<Self::Rows>;
+    fn upload(&self, values: &Tensor) -> Result<Self::Rows>;
+    fn download(&self, x: &Self::Rows) -> Result<Vec<Vec<f32>>>;
+
+    /// Looks up each row's token and multiplies by `scale`.
+    fn embed(&self, table: &Self::Matrix, rows: &[Row], scale: f32, out: &mut Self::Rows) -> Result<()>;
+
+    /// `out = x · weightsᵀ`.
+    fn linear(&self, x: &Self::Rows, weights: &Self::Matrix, out: &mut Self::Rows) -> Result<()>;
+
+    fn norm(&self, x: &Self::Rows, norm: &Norm<Self>, out: &mut Self::Rows) -> Result<()>;
+
+    /// `x += factor · y`.
+    fn add(&self, x: &mut Self::Rows, factor: f32, y: &Self::Rows) -> Result<()>;
+
+    /// `x *= factor`, then `x = cap · tanh(x / cap)` if there is a cap.
+    fn scale(&self, x: &mut Self::Rows, factor: f32, cap: Option<f32>) -> Result<()>;
+
+    /// `out = activation(gate[.., ..width]) · up[.., up_start..up_start + width]`.
+    fn gated(
+        &self,
+        activation: Activation,
+        gate: &Self::Rows,
+        up: (&Self::Rows, usize),
+        width: usize,
+        out: &mut Self::Rows,
+    ) -> Result<()>;
+
+    fn select(&self, x: &Self::Rows, indices: &[u32], out: &mut Self::Rows) -> Result<()>;
+
+    /// Per row, the cosines and then the sines of its position times each frequency.
+    fn angles(&self, frequencies: &Self::Vector, rows: &[Row], out: &mut Self::Rows) -> Result<()>;
+
+    /// Transforms the heads of `qkv` in place. With a cache, a row holds queries, keys and
+    /// values, and the pool's writes and copies are applied; without one it holds queries alone.
+    fn rope_and_store(
+        &self,
+        qkv: &mut Self::Rows,
+        transform: &HeadTransform<Self>,
+        store: Option<(&mut Self::Cache, &PoolBatch)>,
+    ) -> Result<()>;
+
+    /// The queries are the first columns of `qkv`.
+    fn attend(
+        &self,
+        qkv: &Self::Rows,
+        cache: &Self::Cache,
+        attention: &Attention,
+        out: &mut Self::Rows,
+    ) -> Result<()>;
+
+    /// Sends each row to the experts with the highest `router` logits, and sums their outputs
+    /// by the softmax of those logits.
+    fn experts(
+        &self,
+        x: &Self::Rows,
+        router: &Self::Rows,
+        experts: &Experts<Self>,
+        out: &mut Self::Rows,
+    ) -> Result<()>;
+
+    /// One token for each row of `logits`.
+    fn sample(&self, logits: &Self::Rows, draws: &[Draw]) -> Result<Vec<u32>>;
+}

@@ -1,0 +1,77 @@
+//! One step's work, as flat lists of integers.
+
+use std::ops::Range;
+
+/// Tokens in a KV page, which is also the block that attention folds in at a time.
+pub const PAGE_TOKENS: usize = 64;
+
+/// One token to compute.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Row {
+    pub token: u32,
+    pub position: u32,
+    /// Where the page table of the row's sequence starts in [`PoolBatch::tables`].
+    pub table: u32,
+}
+
+impl Row {
+    /// The positions that the row attends to. A window counts the row itself.
+    pub fn visible(&self, window: Option<usize>) -> Range<usize> {
+        let end = self.position as usize + 1;
+        window.map_or(0, |window| end.saturating_sub(window))..end
+    }
+
+    /// The page that holds the given block of the row's sequence.
+    pub fn page(&self, tables: &[u32], block: usize) -> usize {
+        tables[self.table as usize + block] as usize
+    }
+}
+
+/// Stores a row's key and value. A row whose slot is already filled has no write.
+#[derive(Clone, Copy, Debug)]
+pub struct SlotWrite {
+    pub row: u32,
+    pub page: u32,
+    pub slot: u32,
+}
+
+/// Gives a sequence that forks inside a page its own copy of the shared slots.
+#[derive(Clone, Debug)]
+pub struct PageCopy {
+    pub from: u32,
+    pub to: u32,
+    pub slots: Range<usize>,
+}
+
+/// A step's use of one page pool. Each layer applies all the writes, then the copies in order,
+/// then attends; so a row may read what another sequence stores in the same step.
+#[derive(Clone, Debug, Default)]
+pub struct PoolBatch {
+    /// The sequences' page tables, end to end. Entries left of a window are never read.
+    pub tables: Vec<u32>,
+    pub writes: Vec<SlotWrite>,
+    pub copies: Vec<PageCopy>,
+}
+
+/// Rows that share pages should be neighbours: attention then reads those pages once.
+#[derive(Clone, Debug, Default)]
+pub struct Batch {
+    pub rows: Vec<Row>,
+    /// Indices of the rows that need logits, ascending.
+    pub sampled: Vec<u32>,
+    pub pools: Vec<PoolBatch>,
+}
+
+impl Batch {
+    /// Empties the batch and keeps its allocations.
+    pub fn reset(&mut self, pools: usize) {
+        self.rows.clear();
+        self.sampled.clear();
+        self.pools.resize_with(pools, PoolBatch::default);
+        for pool in &mut self.pools {
+            pool.tables.clear();
+            pool.writes.clear();
+            pool.copies.clear();
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Memory-mapped safetensors files, read one tensor at a time.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use candle_core::{DType, Device, Tensor};
+use memmap2::Mmap;
+use safetensors::tensor::TensorInfo;
+use safetensors::{Dtype, SafeTensors};
+
+/// A file starts with its header's length as a `u64`.
+const LENGTH_BYTES: usize = 8;
+
+struct Shard {
+    path: PathBuf,
+    map: Mmap,
+    data_start: usize,
+}
+
+pub struct Checkpoint {
+    shards: Vec<Shard>,
+    tensors: HashMap<String, (usize, TensorInfo)>,
+}
+
+impl Checkpoint {
+    pub fn open(paths: &[PathBuf]) -> Result<Self> {
+        let mut checkpoint = Self { shards: Vec::new(), tensors: HashMap::new() };
+        for path in paths {
+            checkpoint.add(path).with_context(|| {
+                format!("{} is not a whole safetensors file; download or copy it again", path.display())
+            })?;
+        }
+        Ok(checkpoint)
+    }
+
+    fn add(&mut self, path: &Path) -> Result<()> {
+        let file = File::open(path)?;
+        // SAFETY: the map is only read, and only while loading. As with every loader of mapped
+        // weights, the file must not be rewritten in that time.
+        let map = unsafe { Mmap::map(&file) }?;
+        let (header_bytes, metadata) = SafeTensors::read_metadata(&map)?;
+        for (name, info) in metadata.tensors() {
+            self.tensors.insert(name, (self.shards.len(), info.clone()));
+        }
+        self.shards.push(Shard { path: path.to_owned(), map, data_start: LENGTH_BYTES + header_bytes });
+        Ok(())
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().map(String::as_str)
+    }
+
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.tensors.get(name).map(|(_, info)| info.shape.as_slice())
+    }
+
+    pub fn dtype(&self, name: &str) -> Result<DType> {
+        let (shard, info) = self.entry(name)?;
+        match info.dtype {
+            Dtype::BF16 => Ok(DType::BF16),
+            Dtype::F16 => Ok(DType::F16),
+            Dtype::F32 => Ok(DType::F32),
+            other => bail!(
+                "{}: tensor {name} is stored as {other:?}; use the model's bf16 checkpoint",
+                shard.path.display()
+            ),
+        }
+    }
+
+    pub fn load(&self, name: &str) -> Result<Tensor> {
+        let (shard, info) = self.entry(name)?;
+        let (start, end) = info.data_offsets;
+        let bytes = shard.data_start + start..shard.data_start + end;
+        let tensor =
+            Tensor::from_raw_buffer(&shard.map[bytes.clone()], self.dtype(name)?, &info.shape, &Device::Cpu)?;
+        // Pages left mapped would count against the process beside the backend's own copy.
+        #[cfg(unix)]
+        // SAFETY: the map is a read-only view of a file, so dropped pages read back the same.
+        unsafe {
+            shard
+                .map
+                .unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, bytes.start, bytes.len())
+                .ok();
+        }
+        Ok(tensor)
+    }
+
+    fn entry(&self, name: &str) -> Result<(&Shard, &TensorInfo)> {
+        let (shard, info) =
+            self.tensors.get(name).with_context(|| format!("the checkpoint has no tensor {name}"))?;
+        Ok((&self.shards[*shard], info))
+    }
+}

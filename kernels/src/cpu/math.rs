@@ -1,0 +1,137 @@
+//! Branch-free scalar functions that the compiler vectorises. Reductions keep one sum a lane,
+//! so their order is fixed by the source and not by the vector width.
+
+use std::f32::consts::{LN_2, LOG2_E};
+
+use super::isa::{Isa, LANES};
+use crate::Activation;
+
+#[inline(always)]
+pub fn widen(bf16: u16) -> f32 {
+    f32::from_bits(u32::from(bf16) << 16)
+}
+
+/// Rounds to the nearest bf16, ties to even.
+#[inline(always)]
+pub fn narrow(value: f32) -> u16 {
+    let bits = value.to_bits();
+    (bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16) as u16
+}
+
+#[inline(always)]
+pub fn mul_add<I: Isa>(a: f32, b: f32, c: f32) -> f32 {
+    if I::FUSED { a.mul_add(b, c) } else { a * b + c }
+}
+
+/// `2^x` for `x` up to 126, to a relative error of 4e-6. Exactly 1 at 0, and exactly 0 below
+/// -100, which keeps slow subnormal numbers out of the products that follow.
+#[inline(always)]
+pub fn exp2<I: Isa>(x: f32) -> f32 {
+    // Adding this rounds to an integer and leaves its biased exponent in the low bits.
+    const ROUNDER: f32 = 12_582_912.0 + 127.0;
+    const TAYLOR: [f32; 6] = {
+        let mut terms = [1.0; 6];
+        let mut power = 1;
+        while power < terms.len() {
+            terms[power] = terms[power - 1] * LN_2 / power as f32;
+            power += 1;
+        }
+        terms
+    };
+    let rounded = x + ROUNDER;
+    let fraction = x - (rounded - ROUNDER);
+    let mut series = TAYLOR[5];
+    for power in (0..5).rev() {
+        series = mul_add::<I>(series, fraction, TAYLOR[power]);
+    }
+    let result = series * f32::from_bits(rounded.to_bits() << 23);
+    if x < -100.0 { 0.0 } else { result }
+}
+
+#[inline(always)]
+fn sigmoid<I: Isa>(x: f32) -> f32 {
+    let exponent = -LOG2_E * x;
+    1.0 / (1.0 + exp2::<I>(if exponent > 100.0 { 100.0 } else { exponent }))
+}
+
+#[inline(always)]
+pub fn tanh<I: Isa>(x: f32) -> f32 {
+    2.0 * sigmoid::<I>(2.0 * x) - 1.0
+}
+
+#[inline(always)]
+pub fn activate<I: Isa>(activation: Activation, x: f32) -> f32 {
+    /// 2·√(2/π), since (1 + tanh(y)) / 2 is sigmoid(2y).
+    const GELU_SCALE: f32 = 1.595_769;
+    match activation {
+        Activation::Silu => x * sigmoid::<I>(x),
+        Activation::GeluTanh => x * sigmoid::<I>(GELU_SCALE * (x + 0.044715 * x * x * x)),
+    }
+}
+
+/// Combines the lanes as a tree.
+#[inline(always)]
+pub fn fold_lanes(mut lanes: [f32; LANES], combine: impl Fn(f32, f32) -> f32) -> f32 {
+    for width in [8, 4, 2, 1] {
+        for lane in 0..width {
+            lanes[lane] = combine(lanes[lane], lanes[lane + width]);
+        }
+    }
+    lanes[0]
+}
+
+/// The sum of `term` over `values`.
+#[inline(always)]
+pub fn sum_of(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
+    let (vectors, rest) = values.as_chunks::<LANES>();
+    let mut sums = [0.0; LANES];
+    for vector in vectors {
+        for lane in 0..LANES {
+            sums[lane] += term(vector[lane]);
+        }
+    }
+    rest.iter().fold(fold_lanes(sums, |a, b| a + b), |sum, &value| sum + term(value))
+}
+
+/// The largest value, by way of integers: the compiler vectorises their maximum, which has no
+/// NaN to respect.
+#[inline(always)]
+pub fn maximum(values: &[f32]) -> f32 {
+    let ordered = |bits: i32| bits ^ ((bits >> 31) as u32 >> 1) as i32;
+    let mut largest = ordered(f32::NEG_INFINITY.to_bits() as i32);
+    for value in values {
+        largest = largest.max(ordered(value.to_bits() as i32));
+    }
+    f32::from_bits(ordered(largest) as u32)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::plain::Plain;
+    use super::*;
+
+    #[test]
+    fn exp2_keeps_its_stated_error_and_exact_points() {
+        for step in -10_000..12_600 {
+            let x = step as f32 / 100.0;
+            let error = f64::from(exp2::<Plain<false>>(x)) / f64::from(x).exp2() - 1.0;
+            assert!(error.abs() < 4e-6, "2^{x} is off by {error}");
+        }
+        assert_eq!(exp2::<Plain<false>>(0.0), 1.0);
+        assert_eq!(exp2::<Plain<false>>(f32::NEG_INFINITY), 0.0);
+        assert!(exp2::<Plain<false>>(f32::NAN).is_nan());
+    }
+
+    #[test]
+    fn narrowing_agrees_with_the_half_crate() {
+        for bits in (0..=u32::MAX).step_by(0x4000).map(f32::from_bits).filter(|x| !x.is_nan()) {
+            assert_eq!(narrow(bits), half::bf16::from_f32(bits).to_bits());
+        }
+    }
+
+    #[test]
+    fn maximum_orders_negative_numbers() {
+        assert_eq!(maximum(&[-3.0, -0.5, f32::NEG_INFINITY]), -0.5);
+        assert_eq!(maximum(&[-3.0, 2.0, 1.0]), 2.0);
+    }
+}

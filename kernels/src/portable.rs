@@ -1,0 +1,270 @@
+//! Every operation in plain candle, in f32: slow, short, and the reference for other backends.
+
+use anyhow::{Context, Result, ensure};
+use candle_core::{D, DType, Device, Tensor};
+
+use crate::routing::route;
+use crate::sampling::{NONE_ALLOWED, NOT_FINITE};
+use crate::{
+    Activation, Attention, Backend, Draw, Experts, HeadTransform, Heads, Norm, PAGE_TOKENS, PoolBatch, Row,
+};
+
+pub struct Portable {
+    device: Device,
+}
+
+impl Portable {
+    pub fn new(device: Device) -> Self {
+        Self { device }
+    }
+
+    fn indices(&self, values: impl Iterator<Item = u32>) -> Result<Tensor> {
+        Ok(Tensor::from_iter(values, &self.device)?)
+    }
+
+    /// Attention for neighbouring rows of one sequence, as `[rows, query width]`.
+    fn attend_sequence(
+        &self,
+        queries: &Tensor,
+        cache: &Tensor,
+        attention: &Attention,
+        rows: &[Row],
+    ) -> Result<Tensor> {
+        let Attention { heads, window, .. } = *attention;
+        let span = rows[0].visible(window).start..rows[rows.len() - 1].visible(window).end;
+        let slots = span.clone().map(|position| {
+            (rows[0].page(attention.tables, position / PAGE_TOKENS) * PAGE_TOKENS + position % PAGE_TOKENS)
+                as u32
+        });
+        let stored = cache.index_select(&self.indices(slots)?, 0)?;
+        let key_head_of = self.indices((0..heads.query).map(|head| (head / heads.group()) as u32))?;
+        let by_query_head = |start: usize| {
+            let part = stored.narrow(1, start, heads.key_width())?.reshape((
+                span.len(),
+                heads.key_value,
+                heads.size,
+            ))?;
+            part.transpose(0, 1)?.contiguous()?.index_select(&key_head_of, 0)
+        };
+        let (keys, values) = (by_query_head(0)?, by_query_head(heads.key_width())?);
+        let queries =
+            queries.reshape((rows.len(), heads.query, heads.size))?.transpose(0, 1)?.contiguous()?;
+
+        let mask = rows.iter().flat_map(|row| {
+            let visible = row.visible(window);
+            span.clone()
+                .map(move |position| if visible.contains(&position) { 0.0 } else { f32::NEG_INFINITY })
+        });
+        let mask = Tensor::from_iter(mask, &self.device)?.reshape((rows.len(), span.len()))?;
+        let scores = (queries.matmul(&keys.t()?)? * f64::from(attention.scale))?.broadcast_add(&mask)?;
+        let weights = scores.broadcast_sub(&scores.max_keepdim(D::Minus1)?)?.exp()?;
+        let weights = weights.broadcast_div(&weights.sum_keepdim(D::Minus1)?)?;
+        Ok(weights.matmul(&values)?.transpose(0, 1)?.reshape((rows.len(), heads.query_width()))?)
+    }
+}
+
+fn normalised(x: &Tensor, norm: &Norm<Portable>) -> Result<Tensor> {
+    let runs = x.reshape(((), norm.width))?;
+    let root_mean_square = (runs.sqr()?.mean_keepdim(1)? + f64::from(norm.epsilon))?.sqrt()?;
+    Ok(runs.broadcast_div(&root_mean_square)?.broadcast_mul(&norm.weight)?.reshape(x.shape())?)
+}
+
+fn rotated(x: &Tensor, angles: &Tensor, head_size: usize) -> Result<Tensor> {
+    let halves = x.reshape((x.dim(0)?, (), head_size))?.chunk(2, 2)?;
+    let angles = angles.unsqueeze(1)?.chunk(2, 2)?;
+    let (cos, sin) = (&angles[0], &angles[1]);
+    let first = (halves[0].broadcast_mul(cos)? - halves[1].broadcast_mul(sin)?)?;
+    let second = (halves[1].broadcast_mul(cos)? + halves[0].broadcast_mul(sin)?)?;
+    Ok(Tensor::cat(&[first, second], 2)?.reshape(x.shape())?)
+}
+
+fn activated(activation: Activation, x: &Tensor) -> Result<Tensor> {
+    Ok(match activation {
+        Activation::Silu => x.silu()?,
+        Activation::GeluTanh => x.gelu()?,
+    })
+}
+
+/// The definition of a draw, by a full sort.
+fn draw_token(logits: &[f32], draw: &Draw) -> Result<u32> {
+    ensure!(logits.iter().all(|logit| logit.is_finite()), NOT_FINITE);
+    let mut ranked: Vec<usize> = (0..logits.len()).filter(|&token| draw.allows(token)).collect();
+    ranked.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+    let best = *ranked.first().context(NONE_ALLOWED)?;
+    if draw.sampling.is_greedy() {
+        return Ok(best as u32);
+    }
+    let weight = |token: usize| f64::from((logits[token] - logits[best]) / draw.sampling.temperature).exp();
+    let mass = |tokens: &[usize]| tokens.iter().map(|&token| weight(token)).sum::<f64>();
+    let first_past = |tokens: &[usize], share: f64| {
+        let (target, mut sum) = (share * mass(tokens), 0.0);
+        let found = tokens.iter().position(|&token| {
+            sum += weight(token);
+            sum > target
+        });
+        found.unwrap_or(tokens.len() - 1)
+    };
+    ranked.truncate(draw.sampling.top_k.unwrap_or(usize::MAX));
+    ranked.truncate(first_past(&ranked, f64::from(draw.sampling.top_p)) + 1);
+    ranked.sort_unstable();
+    Ok(ranked[first_past(&ranked, draw.uniform)] as u32)
+}
+
+impl Backend for Portable {
+    type Rows = Tensor;
+    type Matrix = Tensor;
+    type Vector = Tensor;
+    /// `[pages × slots, keys and then values]`.
+    type Cache = Tensor;
+
+    fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        work()
+    }
+
+    fn matrix(&self, weights: &Tensor) -> Result<Tensor> {
+        self.upload(weights)
+    }
+
+    fn vector(&self, values: &Tensor) -> Result<Tensor> {
+        self.upload(values)
+    }
+
+    fn cache(&self, heads: Heads, pages: usize) -> Result<Tensor> {
+        Ok(Tensor::zeros((pages * PAGE_TOKENS, 2 * heads.key_width()), DType::F32, &self.device)?)
+    }
+
+    fn empty(&self) -> Result<Tensor> {
+        Ok(Tensor::zeros((0, 0), DType::F32, &self.device)?)
+    }
+
+    fn upload(&self, values: &Tensor) -> Result<Tensor> {
+        Ok(values.to_device(&self.device)?.to_dtype(DType::F32)?.contiguous()?)
+    }
+
+    fn download(&self, x: &Tensor) -> Result<Vec<Vec<f32>>> {
+        Ok(x.to_vec2()?)
+    }
+
+    fn embed(&self, table: &Tensor, rows: &[Row], scale: f32, out: &mut Tensor) -> Result<()> {
+        let tokens = self.indices(rows.iter().map(|row| row.token))?;
+        *out = (table.index_select(&tokens, 0)? * f64::from(scale))?;
+        Ok(())
+    }
+
+    fn linear(&self, x: &Tensor, weights: &Tensor, out: &mut Tensor) -> Result<()> {
+        *out = x.matmul(&weights.t()?)?;
+        Ok(())
+    }
+
+    fn norm(&self, x: &Tensor, norm: &Norm<Self>, out: &mut Tensor) -> Result<()> {
+        *out = normalised(x, norm)?;
+        Ok(())
+    }
+
+    fn add(&self, x: &mut Tensor, factor: f32, y: &Tensor) -> Result<()> {
+        *x = (&*x + (y * f64::from(factor))?)?;
+        Ok(())
+    }
+
+    fn scale(&self, x: &mut Tensor, factor: f32, cap: Option<f32>) -> Result<()> {
+        *x = (&*x * f64::from(factor))?;
+        if let Some(cap) = cap.map(f64::from) {
+            *x = ((&*x / cap)?.tanh()? * cap)?;
+        }
+        Ok(())
+    }
+
+    fn gated(
+        &self,
+        activation: Activation,
+        gate: &Tensor,
+        (up, up_start): (&Tensor, usize),
+        width: usize,
+        out: &mut Tensor,
+    ) -> Result<()> {
+        *out = (activated(activation, &gate.narrow(1, 0, width)?)? * up.narrow(1, up_start, width)?)?;
+        Ok(())
+    }
+
+    fn select(&self, x: &Tensor, indices: &[u32], out: &mut Tensor) -> Result<()> {
+        *out = x.contiguous()?.index_select(&self.indices(indices.iter().copied())?, 0)?;
+        Ok(())
+    }
+
+    fn angles(&self, frequencies: &Tensor, rows: &[Row], out: &mut Tensor) -> Result<()> {
+        let positions = self.indices(rows.iter().map(|row| row.position))?.to_dtype(DType::F32)?;
+        let angles = positions.unsqueeze(1)?.broadcast_mul(frequencies)?;
+        *out = Tensor::cat(&[angles.cos()?, angles.sin()?], 1)?;
+        Ok(())
+    }
+
+    fn rope_and_store(
+        &self,
+        qkv: &mut Tensor,
+        transform: &HeadTransform<Self>,
+        store: Option<(&mut Tensor, &PoolBatch)>,
+    ) -> Result<()> {
+        let heads = transform.heads;
+        let part = |start, width, norm: Option<&Norm<Self>>, angles: Option<&Tensor>| {
+            let part = qkv.narrow(1, start, width)?.contiguous()?;
+            let part = norm.map_or(Ok(part.clone()), |norm| normalised(&part, norm))?;
+            angles.map_or(Ok(part.clone()), |angles| rotated(&part, angles, heads.size))
+        };
+        let queries = part(0, heads.query_width(), transform.query_norm, transform.angles)?;
+        let Some((cache, pool)) = store else {
+            *qkv = queries;
+            return Ok(());
+        };
+        let keys = part(heads.query_width(), heads.key_width(), transform.key_norm, transform.angles)?;
+        let values =
+            part(heads.query_width() + heads.key_width(), heads.key_width(), transform.value_norm, None)?;
+        let fresh = Tensor::cat(&[keys, values], 1)?.contiguous()?;
+        for write in &pool.writes {
+            let row = fresh.narrow(0, write.row as usize, 1)?;
+            cache.slice_set(&row, 0, write.page as usize * PAGE_TOKENS + write.slot as usize)?;
+        }
+        for copy in &pool.copies {
+            let start = |page: u32| page as usize * PAGE_TOKENS + copy.slots.start;
+            let slots = cache.narrow(0, start(copy.from), copy.slots.len())?.force_contiguous()?;
+            cache.slice_set(&slots, 0, start(copy.to))?;
+        }
+        *qkv = Tensor::cat(&[queries, fresh], 1)?;
+        Ok(())
+    }
+
+    fn attend(&self, qkv: &Tensor, cache: &Tensor, attention: &Attention, out: &mut Tensor) -> Result<()> {
+        let queries = qkv.narrow(1, 0, attention.heads.query_width())?;
+        let mut parts = Vec::new();
+        let mut first = 0;
+        for rows in attention.rows.chunk_by(|a, b| a.table == b.table && a.position + 1 == b.position) {
+            parts.push(self.attend_sequence(
+                &queries.narrow(0, first, rows.len())?,
+                cache,
+                attention,
+                rows,
+            )?);
+            first += rows.len();
+        }
+        *out = Tensor::cat(&parts, 0)?;
+        Ok(())
+    }
+
+    fn experts(&self, x: &Tensor, router: &Tensor, experts: &Experts<Self>, out: &mut Tensor) -> Result<()> {
+        let router = self.download(router)?;
+        let shares = route(router.iter().map(Vec::as_slice), experts.chosen, &experts.scales);
+        *out = x.zeros_like()?;
+        for (expert, share) in shares.iter().enumerate().filter(|(_, share)| !share.rows.is_empty()) {
+            let rows = self.indices(share.rows.iter().copied())?;
+            let gate_up = x.index_select(&rows, 0)?.matmul(&experts.gate_up[expert].t()?)?.chunk(2, 1)?;
+            let inner = (activated(experts.activation, &gate_up[0])? * &gate_up[1])?;
+            let weights = Tensor::new(share.weights.as_slice(), &self.device)?.unsqueeze(1)?;
+            *out =
+                out.index_add(&rows, &inner.matmul(&experts.down[expert].t()?)?.broadcast_mul(&weights)?, 0)?;
+        }
+        Ok(())
+    }
+
+    fn sample(&self, logits: &Tensor, draws: &[Draw]) -> Result<Vec<u32>> {
+        self.download(logits)?.iter().zip(draws).map(|(logits, draw)| draw_token(logits, draw)).collect()
+    }
+}

@@ -1,0 +1,38 @@
+//! What it takes to choose a token, stated so that every backend chooses the same one.
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Sampling {
+    /// Zero takes the likeliest token.
+    pub temperature: f32,
+    /// After `top_k`, keeps the fewest likeliest tokens that hold this share of what is left.
+    pub top_p: f32,
+    pub top_k: Option<usize>,
+}
+
+impl Sampling {
+    pub const GREEDY: Self = Self { temperature: 0.0, top_p: 1.0, top_k: None };
+
+    pub fn is_greedy(&self) -> bool {
+        self.temperature == 0.0 || self.top_k == Some(1)
+    }
+}
+
+/// One row's draw: the kept tokens lie on the unit interval in the order of their ids, each as
+/// wide as its probability, and `uniform` points at one. Ties in rank go to the lower id.
+#[derive(Clone, Copy, Debug)]
+pub struct Draw<'a> {
+    pub sampling: Sampling,
+    /// In `[0, 1)`.
+    pub uniform: f64,
+    /// One bit a token, lowest first; tokens past its end are not allowed.
+    pub allowed: Option<&'a [u32]>,
+}
+
+impl Draw<'_> {
+    pub(crate) fn allows(&self, token: usize) -> bool {
+        self.allowed.is_none_or(|bits| bits.get(token / 32).is_some_and(|word| word >> (token % 32) & 1 == 1))
+    }
+}
+
+pub(crate) const NOT_FINITE: &str = "the model produced logits that are not finite; its weights may be damaged, so download or copy them again";
+pub(crate) const NONE_ALLOWED: &str = "the grammar allows no token of the model's vocabulary";

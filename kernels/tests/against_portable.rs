@@ -1,0 +1,236 @@
+//! Every operation of the CPU backend, at every level that this machine has, against the
+//! portable backend on ragged shapes.
+
+use anyhow::Result;
+use candle_core::{DType, Device, Tensor};
+use ibb_kernels::*;
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+type Output = Vec<Vec<f32>>;
+
+/// Values that bf16 holds exactly, so that only a kernel's own rounding shows.
+fn random(seed: u64, rows: usize, width: usize) -> Tensor {
+    let mut rng = ChaCha8Rng::seed_from_u64(seed);
+    let values: Vec<f32> = (0..rows * width).map(|_| rng.random_range(-2.0..2.0)).collect();
+    Tensor::from_vec(values, (rows, width), &Device::Cpu).unwrap().to_dtype(DType::BF16).unwrap()
+}
+
+fn cpus(threads: usize) -> impl Iterator<Item = (Level, Cpu)> {
+    Level::available().into_iter().map(move |level| (level, Cpu::new(level, threads).unwrap()))
+}
+
+/// The largest difference, as a share of the largest expected value.
+fn error(actual: &Output, expected: &Output) -> f32 {
+    assert_eq!((actual.len(), actual[0].len()), (expected.len(), expected[0].len()));
+    let (actual, expected) = (actual.concat(), expected.concat());
+    assert!(actual.iter().all(|value| value.is_finite()));
+    let largest = expected.iter().fold(0.0, |largest, value| value.abs().max(largest));
+    actual.iter().zip(&expected).fold(0.0, |worst, (a, b)| (a - b).abs().max(worst)) / largest
+}
+
+/// Runs a generic function on each backend. `$rounded` is the tolerance where it differs for
+/// the levels that round activations to bf16.
+macro_rules! assert_agrees {
+    ($operation:ident($($argument:expr),*), $tolerance:expr) => {
+        assert_agrees!($operation($($argument),*), $tolerance, $tolerance)
+    };
+    ($operation:ident($($argument:expr),*), $exact:expr, $rounded:expr) => {
+        let expected = $operation(&Portable::new(Device::Cpu), $($argument),*).unwrap();
+        for (level, cpu) in cpus(3) {
+            let error = error(&cpu.enter(|| $operation(&cpu, $($argument),*)).unwrap(), &expected);
+            let tolerance = if level.rounds_activations() { $rounded } else { $exact };
+            assert!(error < tolerance, "{} is off by {error} on {:?}", level.name(), ($($argument,)*));
+        }
+    };
+}
+
+fn linear<B: Backend>(backend: &B, x: &Tensor, weights: &Tensor) -> Result<Output> {
+    let mut out = backend.empty()?;
+    backend.linear(&backend.upload(x)?, &backend.matrix(weights)?, &mut out)?;
+    backend.download(&out)
+}
+
+#[test]
+fn linear_agrees_on_ragged_shapes() {
+    for (rows, inputs, outputs) in
+        [(1, 2, 1), (2, 64, 48), (3, 70, 83), (4, 514, 16), (5, 1100, 130), (13, 256, 333), (140, 520, 70)]
+    {
+        let (x, weights) = (random(1, rows, inputs), random(2, outputs, inputs));
+        assert_agrees!(linear(&x, &weights), 1e-5);
+    }
+}
+
+#[test]
+fn a_linear_row_has_the_same_bits_in_any_batch_on_any_threads() {
+    let x = (random(1, 150, 600).to_dtype(DType::F32).unwrap() * 0.37).unwrap();
+    let weights = random(2, 200, 600);
+    for ((_, one), (_, many)) in cpus(1).zip(cpus(7)) {
+        let together = one.enter(|| linear(&one, &x, &weights)).unwrap();
+        for (first, count) in [(0, 1), (7, 2), (20, 5), (100, 17)] {
+            let part = x.narrow(0, first, count).unwrap();
+            assert_eq!(
+                many.enter(|| linear(&many, &part, &weights)).unwrap(),
+                together[first..first + count]
+            );
+        }
+    }
+}
+
+fn norm<B: Backend>(backend: &B, seed: u64, width: usize) -> Result<Norm<B>> {
+    Ok(Norm { weight: backend.vector(&random(seed, 1, width).flatten_all()?)?, width, epsilon: 0.01 })
+}
+
+fn rowwise_chain<B: Backend>(backend: &B, activation: Activation, cap: Option<f32>) -> Result<Output> {
+    let rows: Vec<Row> = [36, 0, 17, 17, 5].map(|token| Row { token, position: 0, table: 0 }).into();
+    let (mut x, mut y) = (backend.empty()?, backend.empty()?);
+    backend.embed(&backend.matrix(&random(1, 37, 84))?, &rows, 1.5, &mut x)?;
+    backend.norm(&x, &norm(backend, 2, 42)?, &mut y)?;
+    backend.add(&mut y, 3.0, &x)?;
+    backend.gated(activation, &y, (&backend.upload(&random(3, 5, 90))?, 11), 50, &mut x)?;
+    backend.scale(&mut x, 0.7, cap)?;
+    backend.select(&x, &[4, 0, 2], &mut y)?;
+    backend.download(&y)
+}
+
+#[test]
+fn rowwise_operations_agree() {
+    assert_agrees!(rowwise_chain(Activation::Silu, None::<f32>), 1e-5);
+    assert_agrees!(rowwise_chain(Activation::GeluTanh, Some(5.0)), 1e-5);
+}
+
+fn experts<B: Backend>(backend: &B, rows: usize) -> Result<Output> {
+    let matrices = |seed: u64, outputs, inputs| {
+        (0..7u64).map(|expert| backend.matrix(&random(seed + expert, outputs, inputs))).collect::<Result<_>>()
+    };
+    let experts = Experts {
+        gate_up: matrices(10, 44, 40)?,
+        down: matrices(20, 40, 22)?,
+        scales: (1..8).map(|expert| expert as f32 / 4.0).collect(),
+        chosen: 3,
+        activation: Activation::GeluTanh,
+    };
+    let mut out = backend.empty()?;
+    backend.experts(
+        &backend.upload(&random(1, rows, 40))?,
+        &backend.upload(&random(2, rows, 7))?,
+        &experts,
+        &mut out,
+    )?;
+    backend.download(&out)
+}
+
+#[test]
+fn experts_agree() {
+    assert_agrees!(experts(1), 1e-5, 1e-2);
+    assert_agrees!(experts(29), 1e-5, 1e-2);
+}
+
+const TRUNK_TOKENS: u32 = 200;
+const FORK_AT: u32 = 150;
+
+/// A sequence of 200 tokens and a fork of it at 150, `step_rows` rows at a time, in scattered pages.
+fn attention<B: Backend>(
+    backend: &B,
+    heads: Heads,
+    window: Option<usize>,
+    step_rows: usize,
+) -> Result<Output> {
+    let tables = vec![4, 1, 5, 2, 4, 1, 0];
+    let trunk = (0..TRUNK_TOKENS).map(|position| Row { token: 0, position, table: 0 });
+    let fork = (FORK_AT..FORK_AT + 9).map(|position| Row { token: 0, position, table: 4 });
+    let rows: Vec<Row> = trunk.chain(fork).collect();
+    let qkv = random(1, rows.len(), heads.query_width() + 2 * heads.key_width());
+    let frequencies = backend.vector(&random(2, 1, heads.size / 2).flatten_all()?)?;
+    let norms = [norm(backend, 3, heads.size)?, norm(backend, 4, heads.size)?, norm(backend, 5, heads.size)?];
+    let mut cache = backend.cache(heads, 6)?;
+    let (mut angles, mut out, mut output) = (backend.empty()?, backend.empty()?, Vec::new());
+    for (step, rows) in rows.chunks(step_rows).enumerate() {
+        let mut pool = PoolBatch::default();
+        for (index, row) in rows.iter().enumerate() {
+            let page = row.page(&tables, row.position as usize / PAGE_TOKENS) as u32;
+            let slot = row.position % PAGE_TOKENS as u32;
+            pool.writes.push(SlotWrite { row: index as u32, page, slot });
+            if (row.table, row.position) == (4, FORK_AT) {
+                pool.copies.push(PageCopy { from: 5, to: page, slots: 0..slot as usize });
+            }
+        }
+        let mut qkv = backend.upload(&qkv.narrow(0, step * step_rows, rows.len())?)?;
+        backend.angles(&frequencies, rows, &mut angles)?;
+        let [query_norm, key_norm, value_norm] = norms.each_ref().map(Some);
+        let transform = HeadTransform { heads, query_norm, key_norm, value_norm, angles: Some(&angles) };
+        backend.rope_and_store(&mut qkv, &transform, Some((&mut cache, &pool)))?;
+        let scale = (heads.size as f32).powf(-0.5);
+        backend.attend(&qkv, &cache, &Attention { heads, scale, window, rows, tables: &tables }, &mut out)?;
+        output.extend(backend.download(&out)?);
+    }
+    Ok(output)
+}
+
+#[test]
+fn attention_agrees_across_heads_windows_and_forks() {
+    for (query, key_value, size, window) in [
+        (4, 4, 16, None),
+        (9, 3, 64, None),
+        (8, 1, 80, Some(70)),
+        (2, 1, 512, Some(1)),
+        (4, 2, 128, Some(64)),
+    ] {
+        // The CPU backend stores keys and values in bf16.
+        assert_agrees!(attention(Heads { query, key_value, size }, window, 209), 6e-3, 1e-2);
+    }
+}
+
+#[test]
+fn attention_has_the_same_bits_in_prefill_and_decode_on_any_threads() {
+    let heads = Heads { query: 6, key_value: 2, size: 64 };
+    for window in [None, Some(70)] {
+        for ((_, one), (_, many)) in cpus(1).zip(cpus(5)) {
+            let at_once = one.enter(|| attention(&one, heads, window, 209)).unwrap();
+            for step_rows in [1, 37] {
+                assert_eq!(many.enter(|| attention(&many, heads, window, step_rows)).unwrap(), at_once);
+            }
+        }
+    }
+}
+
+fn sample<B: Backend>(backend: &B, logits: &Tensor, draws: &[Draw]) -> Result<Vec<u32>> {
+    backend.sample(&backend.upload(logits)?, draws)
+}
+
+#[test]
+fn sampling_agrees_with_a_full_sort() {
+    let mut rng = ChaCha8Rng::seed_from_u64(5);
+    let mask: Vec<u32> = (0..20).map(|_| rng.random()).collect();
+    let draws: Vec<Draw> = (0..300)
+        .map(|_| Draw {
+            sampling: Sampling {
+                temperature: [0.0, 0.2, 0.7, 1.5][rng.random_range(0..4)],
+                top_p: [1.0, 0.93, 0.41, 1e-6][rng.random_range(0..4)],
+                top_k: [None, Some(1), Some(40), Some(5000)][rng.random_range(0..4)],
+            },
+            uniform: rng.random(),
+            allowed: rng.random_bool(0.3).then_some(&mask),
+        })
+        .collect();
+    let logits = random(6, draws.len(), 700);
+    let expected = sample(&Portable::new(Device::Cpu), &logits, &draws).unwrap();
+    for (level, cpu) in cpus(2) {
+        assert_eq!(sample(&cpu, &logits, &draws).unwrap(), expected, "{}", level.name());
+    }
+}
+
+#[test]
+fn sampling_refuses_broken_logits_and_empty_masks() {
+    for (logit, allowed, cause) in [
+        (f32::NAN, None, "not finite"),
+        (f32::INFINITY, None, "not finite"),
+        (1.0, Some(&[0][..]), "no token"),
+    ] {
+        let logits = Tensor::new(&[[0.0, logit]], &Device::Cpu).unwrap();
+        let draws = [Draw { sampling: Sampling::GREEDY, uniform: 0.0, allowed }];
+        for (_, cpu) in cpus(1) {
+            assert!(sample(&cpu, &logits, &draws).unwrap_err().to_string().contains(cause));
+        }
+    }
+}
