@@ -1,0 +1,23 @@
+//! `ibb-local` is a program: its interface is the command line and the run folder. What this
+//! library exports serves its own binary and benchmarks, and may change in any release.
+
+mod bank;
+#[doc(hidden)]
+pub mod bench;
+mod chat;
+mod cli;
+mod engine;
+mod gates;
+mod hub;
+mod judge;
+mod metrics;
+mod model;
+mod pyjson;
+mod report;
+mod run;
+mod store;
+mod suite;
+mod trial;
+
+#[doc(hidden)]
+pub use cli::main;

@@ -34,7 +34,7 @@ pub struct Question {
     pub schema: serde_json::Value,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Prompts {
     judge_rubric: String,
     resolver_rubric: String,

@@ -35,6 +35,16 @@ pub enum Scope {
     },
 }
 
+impl Scope {
+    pub fn name(self) -> &'static str {
+        match self {
+            Scope::Official => "official",
+            Scope::Subset { .. } => "subset",
+            Scope::Starter { .. } => "starter",
+        }
+    }
+}
+
 pub fn markdown(summary: &Summary, context: &Context) -> String {
     render::markdown(&outline::outline(summary, context))
 }

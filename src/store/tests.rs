@@ -25,7 +25,7 @@ fn a_trial_goes_from_played_to_scored_and_back() {
     assert_eq!(folder.score(KEY).unwrap()["ibb_local"]["format_version"].as_usize(), Some(FORMAT_VERSION));
 
     folder.discard_score(KEY).unwrap();
-    let Played { transcript, trace, play_fingerprint } = folder.played(KEY).unwrap();
+    let Played { transcript, trace, play_fingerprint, .. } = folder.played(KEY).unwrap();
     assert_eq!((transcript.len(), trace, play_fingerprint.as_str()), (1, object! { "tokens" => 3 }, "play"));
     assert!(marker.exists() && folder.score(KEY).is_none());
 

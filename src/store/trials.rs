@@ -20,6 +20,8 @@ pub struct Played {
     pub transcript: Vec<Value>,
     /// The trace that was saved with it.
     pub trace: Value,
+    /// Null until the trial has been judged.
+    pub judge_trace: Value,
     pub play_fingerprint: String,
 }
 
@@ -54,7 +56,12 @@ impl RunFolder {
         }
         let Value::List(transcript) = pyjson::loads(&text).ok()? else { return None };
         let play_fingerprint = trace["ibb_local"]["play_fingerprint"].as_str()?.to_owned();
-        Some(Played { transcript, trace: trace["candidate"].clone(), play_fingerprint })
+        Some(Played {
+            transcript,
+            trace: trace["candidate"].clone(),
+            judge_trace: trace["judge"].clone(),
+            play_fingerprint,
+        })
     }
 
     /// Keeps the transcript of a trial that ended in an error. It does not count as played.

@@ -15,7 +15,7 @@ pub fn bank_folder(dir: &Path) -> Option<PathBuf> {
 }
 
 /// A file as it is, or the case files beneath a folder, sorted by path components.
-pub(super) fn discover(path: &Path) -> Result<Vec<PathBuf>> {
+pub fn discover(path: &Path) -> Result<Vec<PathBuf>> {
     if !path.is_dir() {
         return Ok(vec![path.to_owned()]);
     }

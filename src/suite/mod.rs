@@ -26,7 +26,7 @@ pub use case::{Case, MAX_REQUESTS_PER_TURN, is_valid_case_id, map_call_arguments
 pub use contract::{Contract, Input, InputType, Inputs};
 pub use digest::sha256_hex;
 pub use expectations::{ArgumentGate, BEHAVIOR_CLASSES, Grading};
-pub use files::{bank_folder, read_json, read_text};
+pub use files::{bank_folder, discover, read_json, read_text};
 pub use mock::{Merge, Mock, Rejection};
 pub use reference::Reference;
 
@@ -44,6 +44,7 @@ pub struct Suite {
     pub cases: Vec<Arc<Case>>,
     case_bank_hash: String,
     prompt_hash: String,
+    prompt_fingerprint: String,
 }
 
 impl Suite {
@@ -85,6 +86,7 @@ impl Suite {
             cases,
             case_bank_hash: digest::short_hash(&bytes),
             prompt_hash: reference.prompt_hash.clone(),
+            prompt_fingerprint: sha256_hex(reference.prompt.as_bytes()),
         })
     }
 
@@ -103,6 +105,11 @@ impl Suite {
     /// The reference harness's hash of the prompt file's bytes.
     pub fn prompt_hash(&self) -> &str {
         &self.prompt_hash
+    }
+
+    /// Of the prompt as the model gets it, whatever the file's line ends.
+    pub fn prompt_fingerprint(&self) -> &str {
+        &self.prompt_fingerprint
     }
 
     /// The cases whose id matches any glob (all, without globs), then at most `limit` of those.

@@ -1,0 +1,103 @@
+//! The parts of a template's environment where `transformers` relies on Python's own behaviour.
+
+use std::fmt::Write;
+
+use chrono::NaiveDate;
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::{Kwargs, ValueKind};
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value as Jinja};
+
+use crate::pyjson::{self, DumpOptions, Value};
+
+fn refusal(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidOperation, message.into())
+}
+
+pub fn environment() -> Result<Environment<'static>, Error> {
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    environment.set_auto_escape_callback(|_| AutoEscape::None);
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.set_formatter(|out, _, value| out.write_str(&string(value)?).map_err(Error::from));
+    environment.add_filter("string", string);
+    environment.add_filter("tojson", to_json);
+    environment.add_function("raise_exception", |message: String| Err::<Jinja, _>(refusal(message)));
+    Ok(environment)
+}
+
+/// `strftime_now`, for a clock that stands at the start of `date`.
+pub fn clock(date: &str) -> Jinja {
+    let date = date.to_owned();
+    Jinja::from_function(move |format: String| {
+        let day = NaiveDate::parse_and_remainder(&date, "%Y-%m-%d");
+        let (day, _) = day
+            .map_err(|_| refusal(format!("the template prints the date, and `{date}` is not YYYY-MM-DD")))?;
+        let mut text = String::new();
+        write!(text, "{}", day.and_time(chrono::NaiveTime::MIN).format(&format))?;
+        Ok::<_, Error>(text)
+    })
+}
+
+pub fn to_jinja(value: &Value) -> Jinja {
+    match value {
+        Value::Null => ().into(),
+        Value::Bool(flag) => (*flag).into(),
+        // Past 128 bits an integer is shown as the nearest float.
+        Value::Int(int) => int.as_i128().map_or_else(|| int.to_f64().into(), Jinja::from),
+        Value::Float(float) => (*float).into(),
+        Value::Str(text) => text.into(),
+        Value::List(members) => members.iter().map(to_jinja).collect(),
+        Value::Object(entries) => {
+            Jinja::from_pairs(entries.iter().map(|(key, value)| (key, to_jinja(value))))
+        }
+    }
+}
+
+fn from_jinja(value: &Jinja) -> Result<Value, Error> {
+    Ok(match value.kind() {
+        ValueKind::None => Value::Null,
+        ValueKind::Bool => value.is_true().into(),
+        ValueKind::Number if value.is_integer() => Value::Int(i128::try_from(value.clone())?.into()),
+        ValueKind::Number => f64::try_from(value.clone())?.into(),
+        ValueKind::String => value.to_string().into(),
+        ValueKind::Seq | ValueKind::Iterable => {
+            value.try_iter()?.map(|member| from_jinja(&member)).collect::<Result<_, _>>()?
+        }
+        ValueKind::Map => {
+            let entry = |key: Jinja| Ok((key.to_string(), from_jinja(&value.get_item(&key)?)?));
+            Value::Object(value.try_iter()?.map(entry).collect::<Result<_, Error>>()?)
+        }
+        other => return Err(refusal(format!("{other} has no JSON form"))),
+    })
+}
+
+/// Python's `str`.
+fn string(value: &Jinja) -> Result<String, Error> {
+    match value.kind() {
+        ValueKind::Number | ValueKind::Seq | ValueKind::Map if !value.is_tuple() => {
+            Ok(pyjson::repr(&from_jinja(value)?))
+        }
+        _ => Ok(value.to_string()),
+    }
+}
+
+/// `json.dumps`, with `ensure_ascii` off unless asked for.
+fn to_json(value: &Jinja, keywords: Kwargs) -> Result<String, Error> {
+    let flag = |name| keywords.get::<Option<Jinja>>(name).map(|flag| flag.is_some_and(|flag| flag.is_true()));
+    let indent = keywords.get::<Option<Jinja>>("indent")?;
+    let indent =
+        indent.map(|indent| indent.as_usize().map_or_else(|| indent.to_string(), |width| " ".repeat(width)));
+    let (item_separator, key_separator) = match keywords.get::<Option<Jinja>>("separators")? {
+        Some(pair) => (pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string()),
+        None => (if indent.is_some() { "," } else { ", " }.to_owned(), ": ".to_owned()),
+    };
+    let options = DumpOptions {
+        ensure_ascii: flag("ensure_ascii")?,
+        sort_keys: flag("sort_keys")?,
+        indent,
+        item_separator,
+        key_separator,
+    };
+    keywords.assert_all_used()?;
+    Ok(pyjson::dumps_with(&from_jinja(value)?, &options))
+}

@@ -1,0 +1,58 @@
+//! Parsers for flags' values, which check what they can without touching the system.
+
+pub fn positive(text: &str) -> Result<usize, String> {
+    let number = text.parse::<u32>().ok().filter(|&number| number > 0);
+    number.map(|number| number as usize).ok_or_else(|| "give a whole number of 1 or more".to_owned())
+}
+
+pub fn temperature(text: &str) -> Result<f64, String> {
+    text.parse()
+        .ok()
+        .filter(|value| (0.0..=100.0).contains(value))
+        .ok_or_else(|| "give a number from 0 to 100".to_owned())
+}
+
+pub fn share(text: &str) -> Result<f64, String> {
+    text.parse()
+        .ok()
+        .filter(|&value| value > 0.0 && value <= 1.0)
+        .ok_or_else(|| "give a number above 0 and at most 1".to_owned())
+}
+
+/// `2GiB` and `2G` are powers of two, `2GB` is a power of ten, and a bare number is bytes.
+pub fn bytes(text: &str) -> Result<usize, String> {
+    let text = text.to_ascii_lowercase();
+    let (number, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
+    let factor = match unit.as_bytes() {
+        [] | b"b" => Some(1.0),
+        [prefix, rest @ ..] => {
+            b"kmgt".iter().position(|known| known == prefix).and_then(|power| match rest {
+                [] | b"ib" => Some(1024_f64.powi(power as i32 + 1)),
+                b"b" => Some(1000_f64.powi(power as i32 + 1)),
+                _ => None,
+            })
+        }
+    };
+    let bytes = number.trim().parse::<f64>().ok().zip(factor).map(|(number, factor)| number * factor);
+    bytes
+        .filter(|&bytes| bytes >= 1.0)
+        .map(|bytes| bytes as usize)
+        .ok_or_else(|| "give a size such as 512MiB or 2GiB".to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_take_binary_and_decimal_units() {
+        for (text, expected) in
+            [("2GiB", 2 << 30), ("1.5 mib", 3 << 19), ("3G", 3 << 30), ("2GB", 2_000_000_000), ("77", 77)]
+        {
+            assert_eq!(bytes(text), Ok(expected));
+        }
+        for text in ["", "GiB", "-1GiB", "0", "2XiB", "2Gi", "nan", "२GiB"] {
+            assert!(bytes(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! What goes into the engine and what comes out.
+
+use std::ops::Add;
+
+use ibb_kernels::Sampling;
+use serde::{Deserialize, Serialize};
+
+use super::grammar::Guide;
+
+/// A series of requests, one at a time, each mostly repeating the last. Lower numbers are served
+/// first; conversations that share a prompt should have neighbouring ones.
+pub type ConversationId = usize;
+
+pub struct Request {
+    pub conversation: ConversationId,
+    pub prompt: Vec<u32>,
+    /// Prompt lengths from which a later request may diverge, besides the prompt's end.
+    pub resume_points: Vec<usize>,
+    pub sampling: Sampling,
+    pub seed: u64,
+    pub max_tokens: usize,
+    pub stop_tokens: Vec<u32>,
+    pub guide: Option<Guide>,
+}
+
+impl Request {
+    /// The likeliest tokens, exactly `max_tokens` of them.
+    pub fn greedy(conversation: ConversationId, prompt: Vec<u32>, max_tokens: usize) -> Self {
+        Self {
+            conversation,
+            prompt,
+            resume_points: Vec::new(),
+            sampling: Sampling::GREEDY,
+            seed: 0,
+            max_tokens,
+            stop_tokens: Vec::new(),
+            guide: None,
+        }
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Completion {
+    pub conversation: ConversationId,
+    /// With the stop token, if there was one.
+    pub tokens: Vec<u32>,
+    pub finish: Finish,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Finish {
+    StopToken,
+    GrammarComplete,
+    Length,
+    /// A fault of this request alone.
+    Failed(String),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    pub seconds: f64,
+    /// Of the requests that have been read to their end.
+    pub prompt_tokens: u64,
+    /// Rows spent on prompts, and on anything computed again after a preemption.
+    pub computed_prompt_tokens: u64,
+    pub generated_tokens: u64,
+}
+
+impl Add for Usage {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            seconds: self.seconds + other.seconds,
+            prompt_tokens: self.prompt_tokens + other.prompt_tokens,
+            computed_prompt_tokens: self.computed_prompt_tokens + other.computed_prompt_tokens,
+            generated_tokens: self.generated_tokens + other.generated_tokens,
+        }
+    }
+}
+
+impl Usage {
+    /// The share of prompt tokens that came from the prefix tree.
+    pub fn cache_share(&self) -> f64 {
+        self.prompt_tokens.saturating_sub(self.computed_prompt_tokens) as f64
+            / self.prompt_tokens.max(1) as f64
+    }
+
+    /// Tokens computed or generated in a second.
+    pub fn tokens_per_second(&self) -> f64 {
+        (self.computed_prompt_tokens + self.generated_tokens) as f64 / self.seconds.max(1e-9)
+    }
+}

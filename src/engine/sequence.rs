@@ -1,0 +1,122 @@
+//! One request's tokens so far, and when it ends.
+
+use ibb_kernels::Draw;
+
+use super::cursor::Cursor;
+use super::request::{Completion, Finish, Request};
+
+pub struct Sequence {
+    /// Its prompt has moved to `tokens`.
+    pub request: Request,
+    pub tokens: Vec<u32>,
+    pub prompt_length: usize,
+    /// Absent before the first step, and after a preemption.
+    pub cursor: Option<Cursor>,
+    /// Whether only tokens from the last draw are left to compute.
+    pub decoding: bool,
+    /// Whether this step has rows of it.
+    pub scheduled: bool,
+    pub finish: Option<Finish>,
+    mask: Option<Vec<u32>>,
+}
+
+/// A number in `[0, 1)` that depends on the seed and the index alone: SplitMix64's output there.
+fn uniform(seed: u64, index: usize) -> f64 {
+    let mut bits = seed.wrapping_add((index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    ((bits ^ bits >> 31) >> 11) as f64 / (1_u64 << 53) as f64
+}
+
+impl Sequence {
+    pub fn new(mut request: Request) -> Self {
+        let tokens = std::mem::take(&mut request.prompt);
+        let finish = match (tokens.len(), request.max_tokens) {
+            (0, _) => Some(Finish::Failed("the prompt is empty".to_owned())),
+            (_, 0) => Some(Finish::Length),
+            _ => None,
+        };
+        Self {
+            request,
+            prompt_length: tokens.len(),
+            tokens,
+            cursor: None,
+            decoding: false,
+            scheduled: false,
+            finish,
+            mask: None,
+        }
+    }
+
+    pub fn generated(&self) -> usize {
+        self.tokens.len() - self.prompt_length
+    }
+
+    /// Tokens that have no row yet.
+    pub fn pending(&self) -> usize {
+        self.tokens.len() - self.cursor.as_ref().map_or(0, Cursor::position)
+    }
+
+    pub fn samples(&self) -> bool {
+        self.scheduled && self.pending() == 0
+    }
+
+    pub fn prepare_mask(&mut self) {
+        match self.request.guide.as_mut().map(|guide| guide.mask()).transpose() {
+            Ok(mask) => self.mask = mask,
+            Err(error) => {
+                self.mask = None;
+                self.finish = Some(Finish::Failed(format!("the grammar failed: {error:#}")));
+            }
+        }
+    }
+
+    pub fn draw(&self) -> Draw<'_> {
+        Draw {
+            sampling: self.request.sampling,
+            uniform: uniform(self.request.seed, self.generated()),
+            allowed: self.mask.as_deref(),
+        }
+    }
+
+    /// Appends a drawn token, and any that the grammar then forces.
+    pub fn accept(&mut self, token: u32) {
+        if self.finish.is_some() {
+            return;
+        }
+        self.decoding = true;
+        self.tokens.push(token);
+        self.finish = match &mut self.request.guide {
+            Some(guide) => match guide.accept(token, &mut self.tokens) {
+                Ok(complete) => complete.then_some(Finish::GrammarComplete),
+                Err(error) => Some(Finish::Failed(format!("the grammar failed: {error:#}"))),
+            },
+            None => self.request.stop_tokens.contains(&token).then_some(Finish::StopToken),
+        };
+        if self.finish.is_none() && self.generated() >= self.request.max_tokens {
+            self.tokens.truncate(self.prompt_length + self.request.max_tokens);
+            self.finish = Some(Finish::Length);
+        }
+    }
+
+    pub fn into_completion(mut self) -> Option<Completion> {
+        Some(Completion {
+            conversation: self.request.conversation,
+            tokens: self.tokens.split_off(self.prompt_length),
+            finish: self.finish?,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::uniform;
+
+    #[test]
+    fn draws_follow_splitmix64() {
+        // The generator's published first output for seed 0.
+        assert_eq!(uniform(0, 0), (0xe220_a839_7b1d_cdaf_u64 >> 11) as f64 / 2_f64.powi(53));
+        let mean = (0..10_000).map(|index| uniform(7, index)).sum::<f64>() / 10_000.0;
+        assert!((mean - 0.5).abs() < 0.01);
+    }
+}

@@ -1,0 +1,182 @@
+//! The prefix tree: a node is one page's worth of tokens, with a page in each pool.
+//!
+//! A node lives as long as its page in the first pool, that of the layers which see everything.
+//! Its pages in window pools come and go. Paths are released leaf first and pinned whole, so in
+//! the first pool a node is always evicted before its parent.
+
+use std::cmp::Reverse;
+
+use super::budget::PoolSize;
+use super::pool::{NodeId, Pool, Residence, Vacancy};
+
+pub const ROOT: NodeId = 0;
+
+#[derive(Default)]
+struct Node {
+    parent: NodeId,
+    children: Vec<NodeId>,
+    /// Only a node with a full page of tokens has children.
+    tokens: Vec<u32>,
+    residences: Vec<Residence>,
+    /// Counts the reuses of this id, so that a pin on an evicted node is known to be stale.
+    generation: u64,
+}
+
+pub struct Pin {
+    node: NodeId,
+    generation: u64,
+    pool: usize,
+}
+
+pub struct PrefixTree {
+    nodes: Vec<Node>,
+    vacant: Vec<NodeId>,
+    pools: Vec<Pool>,
+    clock: u64,
+}
+
+fn common_length(a: &[u32], b: &[u32]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+}
+
+impl PrefixTree {
+    pub fn new(pools: &[PoolSize]) -> Self {
+        assert!(pools[0].window.is_none());
+        Self {
+            nodes: vec![Node::default()],
+            vacant: Vec::new(),
+            pools: pools.iter().copied().map(Pool::new).collect(),
+            clock: 0,
+        }
+    }
+
+    pub fn pools(&self) -> &[Pool] {
+        &self.pools
+    }
+
+    pub fn residence(&self, node: NodeId, pool: usize) -> Residence {
+        self.nodes[node].residences[pool]
+    }
+
+    /// The child that starts with the most of `tokens`, and how many those are. Among equals,
+    /// the one with the most of them in every pool, then the shortest, which may still be extended.
+    pub fn closest_child(&self, parent: NodeId, tokens: &[u32]) -> Option<(NodeId, usize)> {
+        let matches = self.nodes[parent]
+            .children
+            .iter()
+            .map(|&child| (child, common_length(&self.nodes[child].tokens, tokens)));
+        matches.filter(|&(_, length)| length > 0).max_by_key(|&(child, length)| {
+            let node = &self.nodes[child];
+            let resident =
+                node.residences.iter().fold(length, |least, residence| least.min(residence.filled));
+            (length, resident, Reverse(node.tokens.len()))
+        })
+    }
+
+    /// The child that holds `tokens` already, or else the longest that can be extended to them
+    /// and has at least `least` of them.
+    pub fn child_for(
+        &self,
+        parent: NodeId,
+        tokens: &[u32],
+        least: usize,
+        preferred: Option<NodeId>,
+    ) -> Option<NodeId> {
+        let usable = self.nodes[parent].children.iter().filter_map(|&child| {
+            let held = &self.nodes[child].tokens;
+            let length = common_length(held, tokens);
+            (length >= least && length == held.len().min(tokens.len())).then_some((
+                length,
+                Some(child) == preferred,
+                child,
+            ))
+        });
+        usable.max().map(|(.., child)| child)
+    }
+
+    /// A node without tokens or pages; [`Self::fill`] must follow.
+    pub fn add_child(&mut self, parent: NodeId) -> NodeId {
+        let id = self.vacant.pop().unwrap_or_else(|| {
+            self.nodes.push(Node::default());
+            self.nodes.len() - 1
+        });
+        self.nodes[id].parent = parent;
+        self.nodes[id].residences.resize(self.pools.len(), Residence::default());
+        self.nodes[parent].children.push(id);
+        id
+    }
+
+    /// Records that a held node has `tokens` in a pool, and returns its page there. If it had
+    /// none, the pool must have one available.
+    pub fn fill(&mut self, node: NodeId, pool: usize, tokens: &[u32]) -> u32 {
+        let held = &mut self.nodes[node].tokens;
+        held.extend_from_slice(tokens.get(held.len()..).unwrap_or_default());
+        let page = self.residence(node, pool).page.unwrap_or_else(|| self.allocate(pool));
+        self.update(node, pool, |residence| {
+            residence.page = Some(page);
+            residence.filled = residence.filled.max(tokens.len());
+        });
+        page
+    }
+
+    pub fn hold(&mut self, node: NodeId, pool: usize) {
+        self.update(node, pool, |residence| residence.users += 1);
+    }
+
+    pub fn release(&mut self, node: NodeId, pool: usize) {
+        self.clock += 1;
+        let now = self.clock;
+        self.update(node, pool, |residence| {
+            residence.users -= 1;
+            residence.released_at = now;
+        });
+    }
+
+    pub fn pin(&mut self, node: NodeId, pool: usize) -> Pin {
+        self.update(node, pool, |residence| residence.pins += 1);
+        Pin { node, generation: self.nodes[node].generation, pool }
+    }
+
+    pub fn unpin(&mut self, pins: Vec<Pin>) {
+        for Pin { node, generation, pool } in pins {
+            if self.nodes[node].generation == generation {
+                self.update(node, pool, |residence| residence.pins -= 1);
+            }
+        }
+    }
+
+    fn update(&mut self, node: NodeId, pool: usize, change: impl FnOnce(&mut Residence)) {
+        self.pools[pool].update(node, &mut self.nodes[node].residences[pool], change);
+    }
+
+    fn allocate(&mut self, pool: usize) -> u32 {
+        loop {
+            match self.pools[pool].take().expect("the caller checked that a page is available") {
+                Vacancy::Free(page) => return page,
+                Vacancy::Evict(node) if pool == 0 => self.remove(node),
+                Vacancy::Evict(node) => self.drop_page(node, pool),
+            }
+        }
+    }
+
+    fn drop_page(&mut self, node: NodeId, pool: usize) {
+        if let Some(page) = self.residence(node, pool).page {
+            self.update(node, pool, |residence| (residence.page, residence.filled) = (None, 0));
+            self.pools[pool].give_back(page);
+        }
+    }
+
+    fn remove(&mut self, id: NodeId) {
+        assert!(self.nodes[id].children.is_empty(), "a node was evicted before its children");
+        for pool in 0..self.pools.len() {
+            self.drop_page(id, pool);
+        }
+        let node = &mut self.nodes[id];
+        node.generation += 1;
+        node.tokens.clear();
+        node.residences.clear();
+        let parent = node.parent;
+        self.nodes[parent].children.retain(|&child| child != id);
+        self.vacant.push(id);
+    }
+}

@@ -1,0 +1,10 @@
+//! Model and data files: from a folder, the Hugging Face cache or a download.
+
+mod client;
+mod digest;
+mod model;
+mod official;
+
+pub use digest::file_digest;
+pub use model::ModelFiles;
+pub use official::{official_cases, official_reference};

@@ -1,0 +1,83 @@
+//! Puts questions to the judge model under a grammar, and reads its answers.
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::participant::{Participant, room_after};
+use super::trace::{Call, JudgeTrace};
+use crate::chat::Chat;
+use crate::engine::{Completion, Finish, Grammars, Reasoning, Request};
+use crate::judge::{Prompts, Question};
+use crate::pyjson::object;
+
+/// More than the bounded strings of an answer can take, even at one token a byte.
+const MAX_ANSWER_TOKENS: usize = 6144;
+/// Room that reasoning leaves for the answer when the context is short.
+pub const USUAL_ANSWER_TOKENS: usize = 512;
+
+pub struct Examiner<'a> {
+    pub prompts: Prompts,
+    chat: &'a Chat,
+    grammars: Grammars,
+    context: usize,
+    reasoning_tokens: usize,
+}
+
+/// What is needed to read the answer to a request.
+pub struct Asked {
+    prompt_tokens: usize,
+    reasoning: Option<Reasoning>,
+}
+
+impl<'a> Examiner<'a> {
+    pub fn new(judge: &'a Participant, prompts: Prompts, reasoning_tokens: usize) -> Result<Self> {
+        let chat = &judge.chat;
+        let grammars = Grammars::load(&chat.tokenizer_file, &chat.stop_tokens).with_context(|| {
+            format!(
+                "{} cannot be used under a grammar; choose another --judge",
+                chat.tokenizer_file.display()
+            )
+        })?;
+        Ok(Self { prompts, chat, grammars, context: judge.context(None)?, reasoning_tokens })
+    }
+
+    pub fn ask(&self, question: &Question, date: &str) -> Result<(Request, Asked)> {
+        let messages = [
+            object! { "role" => "system", "content" => &question.system },
+            object! { "role" => "user", "content" => self.chat.quote(&question.user) },
+        ];
+        let prompt = self.chat.prompt(&messages, &[], date)?;
+        let room = room_after(&prompt.tokens, self.context)?;
+        let reasoning_tokens = self.reasoning_tokens.min(room.saturating_sub(USUAL_ANSWER_TOKENS));
+        let reasoning = self.chat.reasoning(&prompt, reasoning_tokens);
+        let guide = Some(self.grammars.guide(&question.schema, reasoning.clone())?);
+        let asked = Asked { prompt_tokens: prompt.tokens.len(), reasoning };
+        Ok((
+            Request {
+                guide,
+                ..Request::greedy(0, prompt.tokens, room.min(reasoning_tokens + MAX_ANSWER_TOKENS))
+            },
+            asked,
+        ))
+    }
+
+    /// The answer without the reasoning before it. The whole reply goes into `trace`.
+    pub fn read(&self, asked: &Asked, completion: Completion, trace: &mut JudgeTrace) -> Result<String> {
+        let closed_at = asked
+            .reasoning
+            .as_ref()
+            .and_then(|reasoning| completion.tokens.iter().position(|&token| token == reasoning.close));
+        let at_limit = asked.reasoning.as_ref().zip(closed_at).is_some_and(|(reasoning, closed_at)| {
+            closed_at >= reasoning.max_tokens + usize::from(!reasoning.opened_by_prompt)
+        });
+        let answer = self.chat.decode(&completion.tokens[closed_at.map_or(0, |at| at + 1)..])?;
+        let (finish, text) = (completion.finish.clone(), self.chat.decode(&completion.tokens)?);
+        trace
+            .calls
+            .push(Call { unclosed_reasoning: at_limit, ..Call::new(asked.prompt_tokens, completion, text) });
+        if let Finish::Failed(cause) = finish {
+            bail!(cause);
+        }
+        ensure!(finish == Finish::GrammarComplete, "the answer was cut at the end of the judge's context");
+        Ok(answer)
+    }
+}

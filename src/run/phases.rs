@@ -1,0 +1,176 @@
+//! The order of the work: try the judge, play, score. One model is in memory at a time.
+
+use std::fs::File;
+use std::io::Write;
+use std::sync::atomic::AtomicUsize;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use serde_json::json;
+
+use super::manifest::{Manifest, ProbeResult};
+use super::play::{Assignment, Play};
+use super::preflight::Setup;
+use super::progress::Progress;
+use super::score::{Probing, Scoring};
+use super::worker::{self, Dialogue, Observer};
+use crate::engine::{Completion, Engine, Request, Usage};
+use crate::judge;
+use crate::store::{Played, RunFolder};
+
+/// How much of the throughput figures a killed run can lose.
+const SAVE_PERIOD: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Candidate,
+    Judge,
+}
+
+pub struct Phases<'a> {
+    setup: &'a Setup<'a>,
+    folder: &'a RunFolder,
+    manifest: &'a mut Manifest,
+    loaded: Option<(Role, Engine)>,
+    request_log: Option<File>,
+}
+
+/// The stored trial, if it was played from the same case in the same way.
+pub fn played(folder: &RunFolder, assignment: &Assignment) -> Option<Played> {
+    folder.played(assignment.key()).filter(|played| played.play_fingerprint == assignment.play_fingerprint)
+}
+
+impl<'a> Phases<'a> {
+    pub fn new(setup: &'a Setup<'a>, folder: &'a RunFolder, manifest: &'a mut Manifest) -> Result<Self> {
+        let create = |path| {
+            File::create(path).with_context(|| format!("cannot write {}", std::path::Path::display(path)))
+        };
+        let request_log = setup.settings.request_log.as_deref().map(create).transpose()?;
+        Ok(Self { setup, folder, manifest, loaded: None, request_log })
+    }
+
+    pub fn run(mut self, assignments: &[Assignment]) -> Result<()> {
+        let (setup, folder) = (self.setup, self.folder);
+        let (mut unplayed, mut unscored) = (Vec::new(), Vec::new());
+        for assignment in assignments {
+            let is_played = played(folder, assignment).is_some();
+            if !is_played {
+                unplayed.push(assignment);
+            }
+            if !is_played
+                || folder.score_fingerprint(assignment.key()).as_ref() != Some(&assignment.score_fingerprint)
+            {
+                // A stale score must not outlive the run.json that it belonged to.
+                folder.discard_score(assignment.key())?;
+                unscored.push(assignment);
+            }
+        }
+        folder.write_meta(&self.manifest.to_value())?;
+        folder.reset_errors(setup.settings.passes)?;
+        if unplayed.len() < assignments.len() {
+            let total = assignments.len();
+            eprintln!(
+                "Resuming: of {total} trials, {} are played and {} scored.",
+                total - unplayed.len(),
+                total - unscored.len()
+            );
+        }
+
+        if self.manifest.judge_probes.is_none() {
+            self.try_judge()?;
+        }
+        let backend = setup.backend_name();
+        let plays =
+            unplayed.iter().map(|assignment| Play::new(&setup.candidate, folder, assignment, &backend));
+        self.drive(Role::Candidate, Progress::new("Playing", unplayed.len()), plays)?;
+
+        unscored.retain(|assignment| played(folder, assignment).is_some());
+        let scorings = unscored.iter().filter_map(|assignment| {
+            Some(Scoring::new(&setup.examiner, folder, assignment, played(folder, assignment)?.transcript))
+        });
+        self.drive(Role::Judge, Progress::new("Judging", unscored.len()), scorings)
+    }
+
+    fn try_judge(&mut self) -> Result<()> {
+        let (probes, right, examiner) = (judge::calibration(), AtomicUsize::new(0), &self.setup.examiner);
+        let probings = probes.iter().map(|&probe| Probing::new(examiner, probe, &right));
+        self.drive(Role::Judge, Progress::new("Trying the judge", probes.len()), probings)?;
+        let (right, total) = (right.into_inner(), probes.len());
+        if right < total {
+            eprintln!(
+                "Warning: the judge got {right} of {total} plain probes right, and will be reported as unreliable."
+            );
+        }
+        self.manifest.judge_probes = Some(ProbeResult { right, total });
+        self.folder.write_meta(&self.manifest.to_value())
+    }
+
+    fn drive(
+        &mut self,
+        role: Role,
+        progress: Progress,
+        dialogues: impl Iterator<Item = impl Dialogue>,
+    ) -> Result<()> {
+        let mut dialogues = dialogues.peekable();
+        if dialogues.peek().is_none() {
+            return Ok(());
+        }
+        let Setup { inputs, machine, for_candidate, for_judge, .. } = self.setup;
+        let (participant, allocation) = match role {
+            Role::Candidate => (&inputs.candidate, for_candidate),
+            Role::Judge => (inputs.judge(), for_judge),
+        };
+        // The filter drops another model before this one is loaded.
+        let mut engine =
+            match self.loaded.take().filter(|(loaded, _)| *loaded == role || inputs.is_self_judged()) {
+                Some((_, engine)) => engine,
+                None => machine
+                    .engine(&participant.model, allocation)
+                    .with_context(|| format!("cannot load {}", participant.files.name))?,
+            };
+        let mut ledger = Ledger { phases: self, role, progress, saved_at: Instant::now() };
+        worker::drive(&mut engine, dialogues, allocation, &mut ledger)?;
+        drop(ledger);
+        self.loaded = Some((role, engine));
+        self.folder.write_meta(&self.manifest.to_value())
+    }
+}
+
+/// Follows one phase: shows its progress and keeps its accounts.
+struct Ledger<'a, 'b> {
+    phases: &'a mut Phases<'b>,
+    role: Role,
+    progress: Progress,
+    saved_at: Instant,
+}
+
+impl Ledger<'_, '_> {
+    fn log(&mut self, conversation: usize, kind: &str, tokens: &[u32]) -> Result<()> {
+        let Some(log) = &mut self.phases.request_log else { return Ok(()) };
+        let role = if self.role == Role::Candidate { "candidate" } else { "judge" };
+        let line = json!({ "format_version": 1, "role": role, "conversation": conversation, kind: tokens });
+        log.write_all(format!("{line}\n").as_bytes()).context("cannot write the request log")
+    }
+}
+
+impl Observer for Ledger<'_, '_> {
+    fn requested(&mut self, request: &Request) -> Result<()> {
+        self.log(request.conversation, "prompt", &request.prompt)
+    }
+
+    fn stepped(&mut self, completions: &[Completion], usage: Usage, ended: usize) -> Result<()> {
+        completions
+            .iter()
+            .try_for_each(|completion| self.log(completion.conversation, "reply", &completion.tokens))?;
+        self.progress.update(usage, ended);
+        let throughput = &mut self.phases.manifest.throughput;
+        let account =
+            if self.role == Role::Candidate { &mut throughput.candidate } else { &mut throughput.judge };
+        *account = *account + usage;
+        if self.saved_at.elapsed() >= SAVE_PERIOD {
+            self.saved_at = Instant::now();
+            self.phases.folder.write_meta(&self.phases.manifest.to_value())?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,165 @@
+//! Phase one: the candidate plays a trial, and the transcript is stored.
+
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use sha2::{Digest, Sha256};
+
+use super::participant::room_after;
+use super::settings::Generation;
+use super::trace::{Call, PlayTrace};
+use super::worker::Dialogue;
+use crate::chat::{Chat, Prompt};
+use crate::engine::{Completion, Finish, Request};
+use crate::pyjson;
+use crate::store::{RunFolder, TrialKey};
+use crate::suite::Case;
+use crate::trial::Trial;
+
+/// One pass of one case, with the fingerprints that its files must carry.
+pub struct Assignment {
+    pub case: Arc<Case>,
+    pub pass: usize,
+    pub play_fingerprint: String,
+    pub score_fingerprint: String,
+}
+
+impl Assignment {
+    pub fn key(&self) -> TrialKey<'_> {
+        TrialKey { case_id: &self.case.id, pass: self.pass }
+    }
+}
+
+pub struct Candidate<'a> {
+    pub chat: &'a Chat,
+    pub generation: Generation,
+    pub context: usize,
+}
+
+/// Ends one trial without a score.
+struct TrialError {
+    kind: &'static str,
+    cause: anyhow::Error,
+}
+
+fn error_of<E: Into<anyhow::Error>>(kind: &'static str) -> impl FnOnce(E) -> TrialError {
+    move |cause| TrialError { kind, cause: cause.into() }
+}
+
+impl Candidate<'_> {
+    pub fn prompt(&self, case: &Case, trial: &Trial) -> Result<Option<Prompt>> {
+        trial
+            .request()
+            .map(|messages| self.chat.prompt(&messages, case.tool_definitions(), &case.current_date))
+            .transpose()
+    }
+}
+
+pub struct Play<'a> {
+    candidate: &'a Candidate<'a>,
+    folder: &'a RunFolder,
+    assignment: &'a Assignment,
+    trial: Trial,
+    trace: PlayTrace,
+    /// The length of the last prompt, and whether it opened the reply's reasoning.
+    asked: (usize, bool),
+    /// The length of the first prompt of this user turn. Templates drop a turn's reasoning when
+    /// the next turn begins, so a later prompt may diverge there.
+    turn_start: usize,
+}
+
+impl<'a> Play<'a> {
+    pub fn new(
+        candidate: &'a Candidate<'a>,
+        folder: &'a RunFolder,
+        assignment: &'a Assignment,
+        backend: &str,
+    ) -> Self {
+        let trace = PlayTrace { backend: backend.to_owned(), calls: Vec::new() };
+        Self {
+            candidate,
+            folder,
+            assignment,
+            trial: Trial::new(assignment.case.clone()),
+            trace,
+            asked: (0, false),
+            turn_start: 0,
+        }
+    }
+
+    fn hear(&mut self, completion: Completion) -> Result<(), TrialError> {
+        if let Finish::Failed(cause) = &completion.finish {
+            return Err(TrialError { kind: "EngineError", cause: anyhow!("{cause}") });
+        }
+        let (prompt_tokens, reasoning_opened) = self.asked;
+        let text = self.candidate.chat.decode(&completion.tokens).map_err(error_of("TokenizerError"))?;
+        let reading = self.candidate.chat.read(&text, reasoning_opened);
+        self.trace.calls.push(Call {
+            broken_call: reading.broken_call,
+            unclosed_reasoning: reading.unclosed_reasoning,
+            ..Call::new(prompt_tokens, completion, text)
+        });
+        self.trial.reply(reading.reply).map_err(error_of("MockExecutionError"))
+    }
+
+    fn ask(&mut self) -> Result<Option<Request>, TrialError> {
+        let Candidate { chat, generation, context } = *self.candidate;
+        let Some(prompt) =
+            self.candidate.prompt(&self.assignment.case, &self.trial).map_err(error_of("TemplateError"))?
+        else {
+            return Ok(None);
+        };
+        let room = room_after(&prompt.tokens, context).map_err(error_of("ContextError"))?;
+        self.asked = (prompt.tokens.len(), prompt.opens_reasoning());
+        if self.trial.transcript().last().is_some_and(|message| message["role"] == "user") {
+            self.turn_start = prompt.tokens.len();
+        }
+        Ok(Some(Request {
+            resume_points: vec![self.turn_start],
+            sampling: generation.sampling(),
+            seed: self.seed(),
+            stop_tokens: chat.stop_tokens.clone(),
+            ..Request::greedy(0, prompt.tokens, generation.max_tokens.min(room))
+        }))
+    }
+
+    /// A function of the run's seed, the case, the pass and the call, and of nothing else.
+    fn seed(&self) -> u64 {
+        let Assignment { case, pass, .. } = self.assignment;
+        let digest = Sha256::digest(format!(
+            "{}|{}|{pass}|{}",
+            self.candidate.generation.seed,
+            case.id,
+            self.trace.calls.len()
+        ));
+        u64::from_le_bytes(std::array::from_fn(|index| digest[index]))
+    }
+}
+
+impl Dialogue for Play<'_> {
+    fn advance(&mut self, answer: Option<Completion>) -> Result<Option<Request>> {
+        let assignment = self.assignment;
+        match answer.map_or(Ok(()), |answer| self.hear(answer)).and_then(|()| self.ask()) {
+            Ok(Some(request)) => return Ok(Some(request)),
+            Ok(None) => {
+                let trace = pyjson::to_value(&self.trace);
+                self.folder.save_played(
+                    assignment.key(),
+                    self.trial.transcript(),
+                    trace,
+                    &assignment.play_fingerprint,
+                )?;
+            }
+            Err(TrialError { kind, cause }) => {
+                self.folder.save_unfinished(assignment.key(), self.trial.transcript())?;
+                self.folder.record_error(
+                    assignment.key(),
+                    &assignment.case.path,
+                    kind,
+                    &format!("{cause:#}"),
+                )?;
+            }
+        }
+        Ok(None)
+    }
+}

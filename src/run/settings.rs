@@ -1,0 +1,67 @@
+//! What a run is asked to do.
+
+use std::path::PathBuf;
+
+use ibb_kernels::Sampling;
+
+use crate::pyjson::{Value, object};
+
+pub struct Settings {
+    pub model: String,
+    pub judge: Option<String>,
+    pub candidate_label: Option<String>,
+    pub suite: SuiteChoice,
+    pub only: Vec<String>,
+    pub limit: Option<usize>,
+    pub passes: usize,
+    pub generation: Generation,
+    pub context: Option<usize>,
+    pub judge_prompt: Option<PathBuf>,
+    pub judge_reasoning_tokens: usize,
+    pub resources: Resources,
+    pub results: PathBuf,
+    pub run_id: Option<String>,
+    pub fresh: bool,
+    pub request_log: Option<PathBuf>,
+}
+
+pub struct SuiteChoice {
+    /// Paths, `official` or `starter`; empty for the default.
+    pub cases: Vec<PathBuf>,
+    pub reference: Option<PathBuf>,
+    pub prompt: Option<PathBuf>,
+}
+
+/// How the candidate's replies are drawn.
+#[derive(Clone, Copy)]
+pub struct Generation {
+    pub temperature: f64,
+    pub top_p: f64,
+    pub top_k: Option<usize>,
+    pub max_tokens: usize,
+    pub seed: u64,
+}
+
+/// These change how long a run takes, and never its results.
+#[derive(Clone, Copy)]
+pub struct Resources {
+    pub threads: Option<usize>,
+    pub concurrency: Option<usize>,
+    pub cache_bytes: Option<usize>,
+}
+
+impl Generation {
+    pub fn sampling(&self) -> Sampling {
+        Sampling { temperature: self.temperature as f32, top_p: self.top_p as f32, top_k: self.top_k }
+    }
+
+    pub fn to_value(self) -> Value {
+        object! {
+            "temperature" => self.temperature,
+            "top_p" => self.top_p,
+            "top_k" => self.top_k,
+            "max_tokens" => self.max_tokens,
+            "seed" => Value::Int(i128::from(self.seed).into()),
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! Renders every case's first prompts before the run: it proves the templates and schemas, and
+//! gives the shape of the work to size the cache by.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use rayon::prelude::*;
+
+use super::examiner::{Examiner, USUAL_ANSWER_TOKENS};
+use super::play::Candidate;
+use super::score::Probing;
+use crate::engine::Workload;
+use crate::judge;
+use crate::suite::Case;
+use crate::trial::Trial;
+
+/// A trial makes about this many calls.
+const USUAL_CALLS: usize = 3;
+/// A reply is planned for at this length, unless its limit is lower. Longer ones cost
+/// preemptions, not results.
+const USUAL_REPLY_TOKENS: usize = 256;
+const USUAL_TOOL_RESULT_TOKENS: usize = 128;
+
+/// What a pass adds to its case's first prompt.
+fn added_by_trial(candidate: &Candidate) -> usize {
+    USUAL_CALLS * (candidate.generation.max_tokens.min(USUAL_REPLY_TOKENS) + USUAL_TOOL_RESULT_TOKENS)
+}
+
+/// The shape of one model's work.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub workload: Workload,
+    /// How many tokens the prompts of all cases start with.
+    pub common_prefix: usize,
+}
+
+fn shape(prompts: &[Vec<u32>], private: usize, passes: usize, context: usize) -> Shape {
+    let lengths = prompts.iter().map(Vec::len);
+    let workload = Workload {
+        longest: lengths.clone().max().map_or(0, |longest| longest + private).min(context),
+        shared: lengths.sum::<usize>() / prompts.len().max(1),
+        private,
+        group_size: passes,
+    };
+    let in_common = |prompt: &Vec<u32>| prompt.iter().zip(&prompts[0]).take_while(|(a, b)| a == b).count();
+    Shape { workload, common_prefix: prompts.iter().map(in_common).min().unwrap_or(0) }
+}
+
+pub fn of_candidate(candidate: &Candidate, cases: &[Arc<Case>], passes: usize) -> Result<Shape> {
+    let first_prompt = |case: &Arc<Case>| {
+        let prompt = candidate.prompt(case, &Trial::new(case.clone()));
+        let prompt = prompt.with_context(|| {
+            format!("{} cannot be put to the candidate; mend it or leave it out", case.path.display())
+        })?;
+        Ok(prompt.map(|prompt| prompt.tokens).unwrap_or_default())
+    };
+    let prompts = cases.par_iter().map(first_prompt).collect::<Result<Vec<_>>>()?;
+    Ok(shape(&prompts, added_by_trial(candidate), passes, candidate.context))
+}
+
+pub fn of_judge(
+    examiner: &Examiner,
+    candidate: &Candidate,
+    cases: &[Arc<Case>],
+    passes: usize,
+) -> Result<Shape> {
+    for probe in judge::calibration() {
+        Probing::request(examiner, probe)?;
+    }
+    let first_prompt = |case: &Arc<Case>| {
+        let question = examiner.prompts.judge(case, Trial::new(case.clone()).transcript());
+        let (request, _) =
+            examiner.ask(&question, &case.current_date).with_context(|| case.path.display().to_string())?;
+        Ok(request.prompt)
+    };
+    let prompts = cases.par_iter().map(first_prompt).collect::<Result<Vec<_>>>()?;
+    Ok(shape(&prompts, added_by_trial(candidate) + USUAL_ANSWER_TOKENS, passes, usize::MAX))
+}

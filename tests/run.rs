@@ -1,0 +1,180 @@
+//! Whole runs of tiny random models.
+
+mod common;
+
+use std::fs;
+
+use common::Scratch;
+use serde_json::Value;
+
+const RUN: &str = "run --cases starter --limit 3 --max-tokens 60 --judge-reasoning-tokens 8";
+
+fn usage<'a>(summary: &'a Value, role: &str, figure: &str) -> &'a Value {
+    &summary["ibb_local"]["throughput"][role][figure]
+}
+
+#[test]
+fn a_run_stores_and_prints_its_report() {
+    let scratch = Scratch::with_models(&["granite"]);
+    let ran = scratch.run(&format!("{RUN} --model granite --candidate-label Tiny")).exits(0);
+    let ran = ran.says("Playing 9/9 trials").says("tokens/s").says("from cache");
+    for report in [ran.stdout, fs::read_to_string(scratch.path("results/granite/REPORT.md")).unwrap()] {
+        for text in ["Starter suite subset", "unreliable judge", "gates only", "Tiny", "cut at --max-tokens"]
+        {
+            assert!(report.contains(text), "{text} is not in {report}");
+        }
+    }
+    let summary = scratch.json("results/granite/summary.json");
+    assert_eq!(summary["meta"], scratch.json("results/granite/run.json"));
+    assert_eq!(
+        (&summary["n_cases"], &summary["unscored"], &summary["ibb_local"]["format_version"]),
+        (&3.into(), &0.into(), &1.into())
+    );
+    for role in ["candidate", "judge"] {
+        let figure = |name| usage(&summary, role, name).as_f64().unwrap();
+        assert!(figure("seconds") > 0.0 && figure("generated_tokens") > 0.0);
+        assert!(
+            figure("computed_prompt_tokens") > 0.0
+                && 2.0 * figure("computed_prompt_tokens") < figure("prompt_tokens")
+        );
+    }
+    let results = scratch.results("granite");
+    assert_eq!(results.len(), 18);
+    assert!(results.values().any(|file| file.contains("UNEXPECTED_TOOL_CALL")), "no trial called a tool");
+    assert!(results.values().any(|file| file.contains("\"axis_gate\"")), "no trial was judged");
+}
+
+#[test]
+fn results_depend_on_the_seed_and_the_pass_but_not_on_the_machine() {
+    let scratch = Scratch::with_models(&["gemma4-shared", "gemma4-experts"]);
+    let run = |id: &str, flags: &str| {
+        let summary = scratch
+            .run(&format!("{RUN} --model gemma4-shared --judge gemma4-experts --json --run-id {id} {flags}"))
+            .exits(0)
+            .json();
+        (scratch.results(id), usage(&summary, "candidate", "computed_prompt_tokens").as_u64().unwrap())
+    };
+    let (expected, computed) = run("first", "");
+    assert_eq!(run("alone", "--concurrency 1 --threads 1").0, expected);
+    let (squeezed, recomputed) = run("squeezed", "--concurrency 64 --threads 3 --memory 4MiB");
+    assert_eq!(squeezed, expected);
+    assert!(recomputed > computed, "the budget forced no eviction");
+
+    let transcripts = scratch.stored("first", &["transcript.json"]);
+    assert_eq!(transcripts.values().collect::<std::collections::HashSet<_>>().len(), 9);
+    run("reseeded", "--seed 1");
+    assert!(
+        scratch
+            .stored("reseeded", &["transcript.json"])
+            .iter()
+            .all(|(path, text)| transcripts[path] != *text)
+    );
+}
+
+#[test]
+fn repeating_a_command_does_only_what_is_missing() {
+    let scratch = Scratch::with_models(&["granite", "llama"]);
+    let command = format!("{RUN} --model granite --json");
+    let first = scratch.run(&command).exits(0).json();
+    let expected = scratch.results("granite");
+    assert_eq!(
+        scratch.run(&command).exits(0).says("9 are played and 9 scored").json()["ibb_local"],
+        first["ibb_local"]
+    );
+
+    let paths: Vec<_> = expected.keys().map(|path| scratch.path("results/granite").join(path)).collect();
+    fs::remove_file(&paths[0]).unwrap();
+    fs::write(&paths[3], "[{\"role\": \"sys").unwrap();
+    scratch.run(&command).exits(0).says("8 are played and 7 scored");
+    assert_eq!(scratch.results("granite"), expected);
+
+    let rejudged =
+        scratch.run(&format!("{command} --judge llama")).exits(0).says("9 are played and 0 scored").json();
+    assert_eq!(rejudged["meta"]["judge_model"], "llama");
+    assert_ne!(scratch.results("granite"), expected);
+    scratch
+        .run(&format!("{command} --judge llama --passes 4"))
+        .exits(0)
+        .says("of 12 trials, 9 are played and 9 scored");
+}
+
+#[test]
+fn a_run_is_not_resumed_with_another_way_of_playing() {
+    let scratch = Scratch::with_models(&["granite", "llama"]);
+    let command = format!("{RUN} --passes 1 --run-id one");
+    scratch.run(&format!("{command} --model granite")).exits(0);
+    let expected = scratch.stored("one", &["transcript.json", "score.json", "run.json"]);
+    scratch.run(&format!("{command} --model granite --top-k 5")).exits(2).says("top_k: was null, now 5");
+    scratch.run(&format!("{command} --model llama")).exits(2).says("model: was \"granite\", now \"llama\"");
+    scratch.run(&format!("{command} --model llama --fresh")).exits(0);
+    assert_eq!(scratch.stored("one.old-1", &["transcript.json", "score.json", "run.json"]), expected);
+}
+
+#[test]
+fn a_prompt_that_does_not_fit_leaves_its_trial_unscored() {
+    let scratch = Scratch::with_models(&["granite"]);
+    let ran = scratch.run(&format!("{RUN} --model granite --context 500 --temperature 0 --json")).exits(1);
+    assert_eq!(ran.says("all passes of a case identical").json()["unscored"], 9);
+    let errors = fs::read_to_string(scratch.path("results/granite/cases/pass2/errors.jsonl")).unwrap();
+    assert_eq!(errors.matches("ContextError").count(), 3);
+    assert!(scratch.stored("granite", &["score.json"]).is_empty());
+}
+
+#[test]
+fn a_reply_takes_only_the_room_that_is_left_and_is_graded() {
+    let scratch = Scratch::with_models(&["granite"]);
+    let case = "starter.capability.tenant_balance";
+    let prompt = scratch.run(&format!("inspect prompt {case} --model granite --json")).exits(0).json();
+    let context = prompt["token_ids"].as_array().unwrap().len() + 2;
+    let summary = scratch
+        .run(&format!("{RUN} --model granite --only {case} --passes 1 --context {context} --json"))
+        .exits(0)
+        .json();
+    assert_eq!(usage(&summary, "candidate", "generated_tokens"), 2);
+    assert_eq!(summary["ibb_local"]["counts"]["cut_at_context"], 1);
+}
+
+#[test]
+fn a_fault_of_the_judge_is_not_the_candidates_failure() {
+    let scratch = Scratch::with_models(&["granite", "llama"]);
+    // The judge's context holds a case's opening, but no answer after it.
+    let case = "starter.capability.tenant_balance";
+    let command = format!(
+        "run --cases starter --only {case} --passes 1 --max-tokens 2 --model granite --judge llama --json"
+    );
+    scratch.run(&format!("{command} --run-id roomy")).exits(0);
+    let needed = &scratch.json(&format!("results/roomy/cases/pass1/{case}/trace.json"))["judge"]["calls"][0]
+        ["prompt_tokens"];
+    scratch.edit("llama/config.json", "32768", &(needed.as_u64().unwrap() + 9).to_string());
+
+    let summary = scratch.run(&command).exits(1).json();
+    assert_eq!(
+        (&summary["unscored"], &summary["ibb_local"]["gates_only"]["strict_pass"]),
+        (&1.into(), &1.into())
+    );
+    assert_eq!(summary["fail_reasons"], serde_json::json!({}));
+    assert!(
+        fs::read_to_string(scratch.path("results/granite/cases/pass1/errors.jsonl"))
+            .unwrap()
+            .contains("JudgeError")
+    );
+}
+
+#[test]
+#[ignore = "needs ../shared and downloads a model"]
+fn the_real_model_plays_official_cases() {
+    let scratch = Scratch::with_models(&[]);
+    let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_ibb-local"));
+    command.args("run --model ibm-granite/granite-4.0-350m --max-tokens 256 --json --only acct.get_account_balance.happy.*".split(' '));
+    command
+        .arg("--cases")
+        .arg(common::in_project("../shared/indicbankbench/case_bank"))
+        .current_dir(scratch.path(""));
+    let summary = common::Ran::from(command.output().unwrap()).exits(0).json();
+    assert!(summary["ibb_local"]["gates_only"]["mean_single_shot"].as_f64().unwrap() > 0.0);
+    let results = scratch.results("ibm-granite_granite-4.0-350m");
+    assert!(
+        results.values().any(|file| file.contains("available_balance")),
+        "the balance was never looked up"
+    );
+}
