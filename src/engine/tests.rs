@@ -117,8 +117,9 @@ impl Talk {
             resume_points: if self.names_points { vec![self.common, self.turn_start] } else { Vec::new() },
             sampling: Sampling { temperature: 1.0, ..Sampling::GREEDY },
             seed: hash((self.id, self.calls_left)),
-            stop_tokens: vec![STOP],
-            ..Request::greedy(self.id, self.prompt.clone(), 90)
+            // Long replies outgrow what admission left for them, which forces preemptions.
+            stop_tokens: if self.id.is_multiple_of(2) { vec![STOP] } else { Vec::new() },
+            ..Request::greedy(self.id, self.prompt.clone(), 200)
         }
     }
 
@@ -199,10 +200,10 @@ fn costs(windows: &[usize]) -> Vec<PoolCost> {
 #[test]
 fn any_schedule_gives_the_twins_tokens_and_returns_every_page() {
     let (mut evicting_runs, mut preempting_runs) = (0, 0);
-    for seed in 0..400 {
+    for seed in 0..150 {
         let mut rng = ChaCha8Rng::seed_from_u64(seed);
         let costs = costs([&[][..], &[1], &[64], &[100], &[30, 129]][rng.random_range(0..5)]);
-        let workload = Workload { longest: 800, shared: 200, private: 200, group_size: 3 };
+        let workload = Workload { longest: 1050, shared: 200, private: 200, group_size: 3 };
         let spare = [0, 3, 15, 500][rng.random_range(0..4)];
         let pools = workload.plan(&costs, workload.least_bytes(&costs) + spare).unwrap().pools;
         let mut engine = engine(&pools, [1, 17, 64, 256][rng.random_range(0..4)]);

@@ -45,8 +45,8 @@ impl Expected {
         }
     }
 
-    /// Our largest error, in standard deviations of the expected logits.
-    fn error<B: Backend>(&self, backend: B, model: &StoredModel) -> f32 {
+    /// Each position's largest error, ascending, in standard deviations of the expected logits.
+    fn errors<B: Backend>(&self, backend: B, model: &StoredModel) -> Vec<f32> {
         let pages = self.tokens.len() / 32 + 8;
         let pools: Vec<_> =
             model.description.pools().iter().map(|pool| PoolSize { window: pool.window, pages }).collect();
@@ -73,7 +73,21 @@ impl Expected {
         let mean = expected.iter().sum::<f32>() / expected.len() as f32;
         let variance =
             expected.iter().map(|logit| (logit - mean).powi(2)).sum::<f32>() / expected.len() as f32;
-        actual.iter().zip(&expected).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max) / variance.sqrt()
+        let differences: Vec<f32> =
+            actual.iter().zip(&expected).map(|(a, b)| (a - b).abs() / variance.sqrt()).collect();
+        let mut errors: Vec<f32> = differences
+            .chunks(self.columns.len())
+            .map(|row| row.iter().copied().fold(0.0, f32::max))
+            .collect();
+        errors.sort_by(f32::total_cmp);
+        errors
+    }
+
+    /// The worst position's error. Where activations are rounded too, the median position's: a
+    /// rounding can send one token to another expert, as it does in `transformers` in bf16.
+    fn cpu_error(&self, level: Level, model: &StoredModel) -> f32 {
+        let errors = self.errors(Cpu::new(level, rayon::current_num_threads()).unwrap(), model);
+        errors[if level.rounds_activations() { errors.len() / 2 } else { errors.len() - 1 }]
     }
 }
 
@@ -100,14 +114,14 @@ fn tiny_models_agree_on_every_backend() {
     for name in TINY_MODELS {
         let (model, expected) =
             (super::open(&tiny_files(name)).unwrap(), Expected::load(&format!("tiny/{name}")));
-        let error = expected.error(Portable::new(Device::Cpu), &model);
+        let error = expected.errors(Portable::new(Device::Cpu), &model).pop().unwrap();
         println!("{name} portable: {error}, transformers in bf16: {:?}", expected.bf16_error);
         assert!(error < 1e-4, "{name} is off by {error} in f32");
         for level in Level::available() {
-            let error = expected.error(Cpu::new(level, 2).unwrap(), &model);
+            let error = expected.cpu_error(level, &model);
             println!("{name} {}: {error}", level.name());
             // What is left comes from rounding the cache, and perhaps activations, to bf16.
-            let tolerance = expected.bf16_error.unwrap();
+            let tolerance = expected.bf16_error.unwrap().min(0.12);
             assert!(error < tolerance, "{name} is off by {error} on {}", level.name());
         }
     }
@@ -117,9 +131,9 @@ fn assert_real_model_agrees(id: &str) {
     let model = super::open(&ModelFiles::locate(id).unwrap()).unwrap();
     let expected = Expected::load(&format!("real/{}", id.split_once('/').unwrap().1));
     let level = Level::from_environment().unwrap();
-    let error = expected.error(Cpu::new(level, rayon::current_num_threads()).unwrap(), &model);
+    let error = expected.cpu_error(level, &model);
     println!("{id} {}: {error}", level.name());
-    assert!(error < if level.rounds_activations() { 0.1 } else { 0.05 }, "{id} is off by {error}");
+    assert!(error < if level.rounds_activations() { 0.1 } else { 0.03 }, "{id} is off by {error}");
 }
 
 #[test]

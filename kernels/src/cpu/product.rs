@@ -146,11 +146,11 @@ impl Tile {
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
     unsafe fn run<I: Isa, const ROWS: usize, const PANELS: usize>(&self, isa: I) {
-        let words_per_pair = if I::PAIRED { 1 } else { 2 };
         isa.enable(
             #[inline(always)]
             move || {
                 let tile = *self;
+                let words_per_pair = if I::PAIRED { 1 } else { 2 };
                 let place = |row: usize, panel: usize| {
                     tile.sums.wrapping_add(row * tile.sums_stride + panel * LANES).cast::<[f32; LANES]>()
                 };
