@@ -58,7 +58,9 @@ fn now() -> String {
 }
 
 pub fn run(settings: &Settings) -> Result<Outcome, Failure> {
-    let inputs = Inputs::gather(settings)?;
+    // Hashing, templates and grammar masks keep to --threads too. Zero means all cores.
+rayon::ThreadPoolBuilder::new().num_threads(settings.resources.threads.unwrap_or(0)).build_global().ok();
+let inputs = Inputs::gather(settings)?;
     let setup = Setup::new(settings, &inputs)?;
     let run_id = settings.run_id.clone().unwrap_or_else(|| inputs.candidate.files.plain_name());
     let folder = RunFolder::open(&settings.results, &run_id, settings.fresh)?;
