@@ -23,7 +23,8 @@ impl Subject {
         let stored = model::open(&files)?;
         let machine = Machine::new(Resources { threads: None, concurrency: None, cache_bytes: None })?;
         let workload = Workload { longest, shared: longest, private: 0, group_size: 1 };
-        let allocation = machine.allocate(name, &stored, Shape { workload, common_prefix: 0 })?;
+        let allocation =
+            machine.allocate(name, &stored, Shape { workload, common_prefix: 0, oversized: 0 })?;
         let engine = machine.engine(&stored, &allocation)?;
         Ok(Self {
             engine,

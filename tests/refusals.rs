@@ -22,6 +22,14 @@ fn a_model_that_cannot_be_used() {
     refused("--model some/model", "not in the cache", "HF_HUB_OFFLINE");
     refused("--model granite --context 40000", "32768", "lower it");
 
+    refused("--model granite --results .", "holds other files", "--run-id");
+
+    scratch.edit(
+        "llama/chat_template.jinja",
+        "{{- message.content }}",
+        "{{- message.content if not loop.first }}",
+    );
+    refused("--model granite --judge llama", "drops the system prompt", "another --judge");
     scratch.edit("llama/config.json", "\"llama\"", "\"rwkv\"");
     refused("--model llama", "`rwkv` is not supported", "choose another");
     refused("--model granite --judge llama", "llama/config.json", "choose another");
@@ -33,6 +41,8 @@ fn a_model_that_cannot_be_used() {
     fs::write(&weights, &fs::read(&weights).unwrap()[..50_000]).unwrap();
     refused("--model granite --judge gemma4-shared", "gemma4-shared/model.safetensors", "copy it again");
 
+    scratch.edit("gemma4-experts/tokenizer.json", "\"a\":64", "\"a\":999");
+    refused("--model gemma4-experts", "tokens beyond the model's 269", "belong together");
     fs::remove_file(scratch.path("gemma4-experts/tokenizer.json")).unwrap();
     refused("--model gemma4-experts", "has no tokenizer.json", "whole checkpoint");
 }

@@ -19,8 +19,14 @@ fn a_run_stores_and_prints_its_report() {
     let ran = scratch.run(&format!("{RUN} --model granite --candidate-label Tiny")).exits(0);
     let ran = ran.says("Playing 9/9 trials").says("tokens/s").says("from cache");
     for report in [ran.stdout, fs::read_to_string(scratch.path("results/granite/REPORT.md")).unwrap()] {
-        for text in ["Starter suite subset", "unreliable judge", "gates only", "Tiny", "cut at --max-tokens"]
-        {
+        for text in [
+            "Starter suite subset",
+            "unreliable judge",
+            "gates only",
+            "Tiny",
+            "cut at --max-tokens",
+            "differ from the benchmark's: --max-tokens 60",
+        ] {
             assert!(report.contains(text), "{text} is not in {report}");
         }
     }
@@ -88,8 +94,12 @@ fn repeating_a_command_does_only_what_is_missing() {
     scratch.run(&command).exits(0).says("8 are played and 7 scored");
     assert_eq!(scratch.results("granite"), expected);
 
-    let rejudged =
-        scratch.run(&format!("{command} --judge llama")).exits(0).says("9 are played and 0 scored").json();
+    let rejudged = scratch
+        .run(&format!("{command} --judge llama"))
+        .exits(0)
+        .says("was \"granite\", now \"llama\"")
+        .says("9 are played and 0 scored")
+        .json();
     assert_eq!(rejudged["meta"]["judge_model"], "llama");
     assert_ne!(scratch.results("granite"), expected);
     scratch
@@ -114,7 +124,7 @@ fn a_run_is_not_resumed_with_another_way_of_playing() {
 fn a_prompt_that_does_not_fit_leaves_its_trial_unscored() {
     let scratch = Scratch::with_models(&["granite"]);
     let ran = scratch.run(&format!("{RUN} --model granite --context 500 --temperature 0 --json")).exits(1);
-    assert_eq!(ran.says("all passes of a case identical").json()["unscored"], 9);
+    assert_eq!(ran.says("all passes of a case identical").says("cannot be scored: 3").json()["unscored"], 9);
     let errors = fs::read_to_string(scratch.path("results/granite/cases/pass2/errors.jsonl")).unwrap();
     assert_eq!(errors.matches("ContextError").count(), 3);
     assert!(scratch.stored("granite", &["score.json"]).is_empty());
@@ -137,10 +147,11 @@ fn a_reply_takes_only_the_room_that_is_left_and_is_graded() {
 #[test]
 fn a_fault_of_the_judge_is_not_the_candidates_failure() {
     let scratch = Scratch::with_models(&["granite", "llama"]);
-    // The judge's context holds a case's opening, but no answer after it.
+    // The judge's context will hold the probes and this long prompt, but no answer after it.
+    fs::write(scratch.path("long.txt"), "Be brief. ".repeat(400)).unwrap();
     let case = "starter.capability.tenant_balance";
     let command = format!(
-        "run --cases starter --only {case} --passes 1 --max-tokens 2 --model granite --judge llama --json"
+        "run --cases starter --only {case} --passes 1 --max-tokens 2 --model granite --judge llama --prompt long.txt --json"
     );
     scratch.run(&format!("{command} --run-id roomy")).exits(0);
     let needed = &scratch.json(&format!("results/roomy/cases/pass1/{case}/trace.json"))["judge"]["calls"][0]
@@ -158,6 +169,22 @@ fn a_fault_of_the_judge_is_not_the_candidates_failure() {
             .unwrap()
             .contains("JudgeError")
     );
+}
+
+#[test]
+fn the_least_budget_that_is_accepted_gives_the_same_judging() {
+    let scratch = Scratch::with_models(&["granite", "gemma4-shared"]);
+    // The prompt opens the judge's reasoning, which the budget must then have room for.
+    scratch.edit("gemma4-shared/chat_template.jinja", "assistant\\n'", "assistant\\n<think>'");
+    let command =
+        "run --cases starter --limit 1 --max-tokens 20 --model granite --judge gemma4-shared --json";
+    let refusal = scratch.run(&format!("{command} --memory 1KiB")).exits(2).stderr;
+    let least = refusal.split(' ').find(|word| word.ends_with("MiB")).unwrap();
+    let [tight, roomy] = [least, "1GiB"].map(|memory| {
+        let summary = scratch.run(&format!("{command} --memory {memory} --run-id {memory}")).exits(0).json();
+        (summary["ibb_local"]["judge_probes"].clone(), scratch.results(memory))
+    });
+    assert_eq!(tight, roomy);
 }
 
 #[test]

@@ -83,6 +83,16 @@ impl Habits {
     }
 }
 
+pub fn check_instructions(template: &Template) -> Result<()> {
+    let messages = [
+        object! { "role" => "system", "content" => "probe_instructions" },
+        object! { "role" => "user", "content" => "A question." },
+    ];
+    let prompt = template.render(&messages, &[], TRIAL_DATE)?;
+    ensure!(prompt.contains("probe_instructions"), "its chat template drops the system prompt");
+    Ok(())
+}
+
 /// Refuses a template with which a candidate would be scored on what it never saw, or misread.
 pub fn check_tool_use(template: &Template) -> Result<()> {
     let prompt = render_round(template, None)?;

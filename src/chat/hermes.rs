@@ -60,13 +60,10 @@ fn read_call(text: &str) -> Option<(ToolCall, &str)> {
     let rest = after
         .strip_prefix(CALL_CLOSE)
         .or((after.is_empty() || after.starts_with(CALL_OPEN)).then_some(after))?;
-    // Some models write the object as a JSON string.
-    let arguments = match &call["arguments"] {
-        Value::Str(encoded) => pyjson::loads(encoded).ok()?,
-        other => other.clone(),
-    };
-    arguments.as_object()?;
-    Some((ToolCall { name: call["name"].as_str()?.to_owned(), arguments: pyjson::dumps(&arguments) }, rest))
+    // Some models write the object as a JSON string. Whether it is an object is for the gates to say.
+    let arguments = &call["arguments"];
+    let arguments = arguments.as_str().map_or_else(|| pyjson::dumps(arguments), str::to_owned);
+    Some((ToolCall { name: call["name"].as_str()?.to_owned(), arguments }, rest))
 }
 
 /// A stored call as the model would have written it.

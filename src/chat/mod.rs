@@ -83,6 +83,11 @@ impl Chat {
         habits::check_tool_use(&self.template)
     }
 
+    /// Fails if the model would not see a system message.
+    pub fn check_instructions(&self) -> Result<()> {
+        habits::check_instructions(&self.template)
+    }
+
     /// Renders and tokenises the whole conversation, as a server does.
     pub fn prompt(&self, messages: &[Value], tools: &[Value], date: &str) -> Result<Prompt> {
         let messages: Vec<Value> = messages.iter().map(|message| self.habits.adapt(message)).collect();

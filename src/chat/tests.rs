@@ -164,14 +164,7 @@ fn replies_are_read_without_inventing_or_losing_calls() {
             false,
         ),
         (r#"<tool_call>{"name": "f", "arguments": "{}"}"#.to_owned(), false, "", 1, false, false),
-        (
-            r#"<tool_call>{"name": "f", "arguments": "[]"}"#.to_owned(),
-            false,
-            r#"<tool_call>{"name": "f", "arguments": "[]"}"#,
-            0,
-            true,
-            false,
-        ),
+        (r#"<tool_call>{"name": "f", "arguments": "[]"}"#.to_owned(), false, "", 1, false, false),
         (
             r#"{"name": "f", "arguments": {}}"#.to_owned(),
             false,
@@ -188,6 +181,7 @@ fn replies_are_read_without_inventing_or_losing_calls() {
             false,
             true,
         ),
+        (r#"<tool_call>{"name": "f"}</tool_call>"#.to_owned(), false, "", 1, false, false),
         ("Still thinking".to_owned(), true, "", 0, false, true),
         ("Hm.</think> Yes.".to_owned(), false, "Yes.", 0, false, false),
     ] {

@@ -41,16 +41,16 @@ pub struct Arguments {
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Candidate")]
     seed: u64,
     /// 0 takes the likeliest token
-    #[arg(long, value_name = "T", default_value_t = 0.7, value_parser = values::temperature, help_heading = "Candidate")]
+    #[arg(long, value_name = "T", default_value_t = Generation::REFERENCE.temperature, value_parser = values::temperature, help_heading = "Candidate")]
     temperature: f64,
     /// Draw from the likeliest tokens that hold this share of the probability
-    #[arg(long, value_name = "P", default_value_t = 1.0, value_parser = values::share, help_heading = "Candidate")]
+    #[arg(long, value_name = "P", default_value_t = Generation::REFERENCE.top_p, value_parser = values::share, help_heading = "Candidate")]
     top_p: f64,
     /// Draw from the K likeliest tokens; 0 for all
     #[arg(long, value_name = "K", default_value_t = 0, help_heading = "Candidate")]
     top_k: usize,
     /// The most tokens in a reply; a reply that is cut is still graded
-    #[arg(long, value_name = "N", default_value_t = 16_384, value_parser = values::positive, help_heading = "Candidate")]
+    #[arg(long, value_name = "N", default_value_t = Generation::REFERENCE.max_tokens, value_parser = values::positive, help_heading = "Candidate")]
     max_tokens: usize,
     /// The most tokens in a prompt and its reply [default: the model's, at most 65536]
     #[arg(long, value_name = "N", value_parser = values::positive, help_heading = "Candidate")]

@@ -52,6 +52,9 @@ fn facts(summary: &Summary, context: &Context) -> Vec<(String, String)> {
         candidate = format!("{label} ({candidate})");
     }
     candidate += &format!(", temperature {}", meta("temperature"));
+    if !summary.meta["seed"].is_null() {
+        candidate += &format!(", seed {}", meta("seed"));
+    }
     if summary.meta["candidate_base_url"].is_truthy() {
         candidate += &format!(", {}", meta("candidate_base_url"));
     }
@@ -115,7 +118,7 @@ fn caveats(summary: &Summary, context: &Context) -> Vec<String> {
     }
     if summary.unscored > 0 {
         caveats.push(format!(
-            "{} of {} trials have no score and count as not passed. See errors.jsonl, and repeat the command to retry them.",
+            "{} of {} trials have no score and count as not passed. errors.jsonl gives the causes; repeating the command tries them again.",
             summary.unscored, summary.single_shot.total
         ));
     }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::participant::{Participant, room_after};
+use super::participant::{Limits, Participant};
 use super::trace::{Call, JudgeTrace};
 use crate::chat::Chat;
 use crate::engine::{Completion, Finish, Grammars, Reasoning, Request};
@@ -11,14 +11,12 @@ use crate::pyjson::object;
 
 /// More than the bounded strings of an answer can take, even at one token a byte.
 const MAX_ANSWER_TOKENS: usize = 6144;
-/// Room that reasoning leaves for the answer when the context is short.
-pub const USUAL_ANSWER_TOKENS: usize = 512;
 
 pub struct Examiner<'a> {
     pub prompts: Prompts,
     chat: &'a Chat,
     grammars: Grammars,
-    context: usize,
+    limits: Limits,
     reasoning_tokens: usize,
 }
 
@@ -26,6 +24,13 @@ pub struct Examiner<'a> {
 pub struct Asked {
     prompt_tokens: usize,
     reasoning: Option<Reasoning>,
+}
+
+impl Asked {
+    /// The most tokens that reasoning may take.
+    pub fn reasoning_tokens(&self) -> usize {
+        self.reasoning.as_ref().map_or(0, |reasoning| reasoning.max_tokens)
+    }
 }
 
 impl<'a> Examiner<'a> {
@@ -37,7 +42,7 @@ impl<'a> Examiner<'a> {
                 chat.tokenizer_file.display()
             )
         })?;
-        Ok(Self { prompts, chat, grammars, context: judge.context(None)?, reasoning_tokens })
+        Ok(Self { prompts, chat, grammars, limits: judge.limits.as_judge(), reasoning_tokens })
     }
 
     pub fn ask(&self, question: &Question, date: &str) -> Result<(Request, Asked)> {
@@ -46,8 +51,10 @@ impl<'a> Examiner<'a> {
             object! { "role" => "user", "content" => self.chat.quote(&question.user) },
         ];
         let prompt = self.chat.prompt(&messages, &[], date)?;
-        let room = room_after(&prompt.tokens, self.context)?;
-        let reasoning_tokens = self.reasoning_tokens.min(room.saturating_sub(USUAL_ANSWER_TOKENS));
+        self.limits.check_tokens(&prompt.tokens)?;
+        let room = self.limits.room_after(&prompt.tokens)?;
+        // In a short context, reasoning leaves at least half of the room to the answer.
+        let reasoning_tokens = self.reasoning_tokens.min(room - MAX_ANSWER_TOKENS.min(room / 2));
         let reasoning = self.chat.reasoning(&prompt, reasoning_tokens);
         let guide = Some(self.grammars.guide(&question.schema, reasoning.clone())?);
         let asked = Asked { prompt_tokens: prompt.tokens.len(), reasoning };

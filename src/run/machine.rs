@@ -85,7 +85,7 @@ impl Machine {
         &self,
         name: &str,
         model: &StoredModel,
-        Shape { workload, common_prefix }: Shape,
+        Shape { workload, common_prefix, .. }: Shape,
     ) -> Result<Allocation> {
         let costs = model.description.pools();
         let least = workload.least_bytes(&costs);

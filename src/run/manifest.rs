@@ -8,7 +8,7 @@ use crate::pyjson::{self, Value, dumps};
 use crate::store::RunFolder;
 use crate::suite::sha256_hex;
 
-/// Summed over every start of the run.
+/// Summed over every start of the run; the judge's, over those with the present judge.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Throughput {
     pub candidate: Usage,
@@ -71,6 +71,12 @@ impl Manifest {
         self.throughput = pyjson::from_value(&theirs["throughput"]).unwrap_or_default();
         if theirs["score"] == self.ours["score"] {
             self.judge_probes = pyjson::from_value(&theirs["judge_probes"]).ok();
+        } else {
+            self.throughput.judge = Usage::default();
+            let (old, new) = (dumps(&earlier["judge_model"]), dumps(&self.common["judge_model"]));
+            eprintln!(
+                "The judge or its settings have changed (was {old}, now {new}): the transcripts are kept and scored again."
+            );
         }
         Ok(())
     }

@@ -8,6 +8,7 @@ mod phases;
 mod play;
 mod preflight;
 mod progress;
+mod provenance;
 mod score;
 mod settings;
 mod sizing;
@@ -59,16 +60,16 @@ fn now() -> String {
 
 pub fn run(settings: &Settings) -> Result<Outcome, Failure> {
     // Hashing, templates and grammar masks keep to --threads too. Zero means all cores.
-rayon::ThreadPoolBuilder::new().num_threads(settings.resources.threads.unwrap_or(0)).build_global().ok();
-let inputs = Inputs::gather(settings)?;
+    rayon::ThreadPoolBuilder::new().num_threads(settings.resources.threads.unwrap_or(0)).build_global().ok();
+    let inputs = Inputs::gather(settings)?;
     let setup = Setup::new(settings, &inputs)?;
-    let run_id = settings.run_id.clone().unwrap_or_else(|| inputs.candidate.files.plain_name());
-    let folder = RunFolder::open(&settings.results, &run_id, settings.fresh)?;
-    let mut manifest = setup.manifest(&run_id, &now());
+
+    let folder = RunFolder::open(&settings.results, &inputs.run_id, settings.fresh)?;
+    let mut manifest = setup.manifest(&now());
     manifest.resume(&folder)?;
 
     let assignments = assign(&setup, &manifest);
-    announce(&setup, &run_id);
+    announce(&setup);
     let finished = Phases::new(&setup, &folder, &mut manifest)?
         .run(&assignments)
         .and_then(|()| conclude(&setup, &folder, &manifest, &assignments));
@@ -91,9 +92,10 @@ fn assign(setup: &Setup, manifest: &Manifest) -> Vec<Assignment> {
     assignments
 }
 
-fn announce(setup: &Setup, run_id: &str) {
+fn announce(setup: &Setup) {
     eprintln!(
-        "Run {run_id}: {} cases x {} passes; {}, {} threads, KV budget {}, up to {} trials at once",
+        "Run {}: {} cases x {} passes; {}, {} threads, KV budget {}, up to {} trials at once",
+        setup.inputs.run_id,
         setup.inputs.cases.len(),
         setup.settings.passes,
         setup.backend_name(),

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 
 use crate::chat::Chat;
 use crate::hub::{ModelFiles, file_digest};
-use crate::model::{self, StoredModel};
+use crate::model::{self, Description, StoredModel};
 use crate::pyjson::{self, Value, object};
 use crate::suite::sha256_hex;
 
@@ -14,26 +14,52 @@ const DEFAULT_CONTEXT_LIMIT: usize = 65_536;
 /// A model whose small files have been read. Its weights may still have to be downloaded.
 pub struct Applicant {
     pub files: ModelFiles,
-    pub chat: Chat,
+    chat: Chat,
+    limits: Limits,
+}
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// The most tokens in a prompt and its reply together.
+    pub context: usize,
+    /// The same without `--context`, which is the candidate's alone.
+    default_context: usize,
+    vocabulary: usize,
 }
 
 pub struct Participant {
     pub files: ModelFiles,
     pub chat: Chat,
+    pub limits: Limits,
     pub model: StoredModel,
     /// Digests of all that decides its replies, wherever the files lie.
     pub identity: Value,
 }
 
 impl Applicant {
-    pub fn open(name: &str) -> Result<Self> {
+    fn open(name: &str, context: Option<usize>) -> Result<Self> {
         let files = ModelFiles::locate(name)?;
-        model::describe(&files)?;
-        Ok(Self { chat: Chat::load(&files)?, files })
+        let Description { context: trained, vocabulary, .. } = model::describe(&files)?;
+        let default_context = trained.min(DEFAULT_CONTEXT_LIMIT);
+        let context = context.unwrap_or(default_context);
+        ensure!(
+            context <= trained,
+            "--context {context} is more than the {trained} tokens that {name} allows; lower it"
+        );
+        Ok(Self { chat: Chat::load(&files)?, files, limits: Limits { context, default_context, vocabulary } })
     }
 
-    pub fn open_candidate(name: &str) -> Result<Self> {
-        let applicant = Self::open(name)?;
+    pub fn open_judge(name: &str) -> Result<Self> {
+        let applicant = Self::open(name, None)?;
+        applicant
+            .chat
+            .check_instructions()
+            .with_context(|| format!("{name} cannot be the judge (choose another --judge)"))?;
+        Ok(applicant)
+    }
+
+    pub fn open_candidate(name: &str, context: Option<usize>) -> Result<Self> {
+        let applicant = Self::open(name, context)?;
         applicant.chat.check_tool_use().with_context(|| {
             format!("{name} cannot be a candidate (choose a model trained to call tools; see docs/models.md)")
         })?;
@@ -41,7 +67,7 @@ impl Applicant {
     }
 
     pub fn admit(self) -> Result<Participant> {
-        let Self { files, chat } = self;
+        let Self { files, chat, limits } = self;
         let model = model::open(&files)?;
         let shards = files.weights()?.par_iter().map(|path| file_digest(path)).collect::<Result<Vec<_>>>()?;
         let identity = object! {
@@ -54,30 +80,32 @@ impl Applicant {
             "number_format" => "bf16",
             "arithmetic_version" => pyjson::to_value(&model::ARITHMETIC_VERSION),
         };
-        Ok(Participant { files, chat, model, identity })
+        Ok(Participant { files, chat, limits, model, identity })
     }
 }
 
-impl Participant {
-    /// The most tokens in a prompt and its reply together.
-    pub fn context(&self, wanted: Option<usize>) -> Result<usize> {
-        let trained = self.model.description.context;
-        let context = wanted.unwrap_or(trained.min(DEFAULT_CONTEXT_LIMIT));
+impl Limits {
+    pub fn as_judge(self) -> Self {
+        Self { context: self.default_context, ..self }
+    }
+
+    /// The tokens left for a reply. A prompt is never cut to make room.
+    pub fn room_after(&self, prompt: &[u32]) -> Result<usize> {
+        let Self { context, .. } = *self;
         ensure!(
-            context <= trained,
-            "--context {context} is more than the {trained} tokens that {} allows; lower it",
-            self.files.name
+            prompt.len() < context,
+            "a prompt of {} tokens leaves no room in a context of {context}",
+            prompt.len()
         );
-        Ok(context)
+        Ok(context - prompt.len())
     }
-}
 
-/// The tokens left for a reply. A prompt is never cut to make room.
-pub fn room_after(prompt: &[u32], context: usize) -> Result<usize> {
-    ensure!(
-        prompt.len() < context,
-        "a prompt of {} tokens leaves no room in a context of {context}",
-        prompt.len()
-    );
-    Ok(context - prompt.len())
+    pub fn check_tokens(&self, prompt: &[u32]) -> Result<()> {
+        ensure!(
+            prompt.iter().all(|&token| (token as usize) < self.vocabulary),
+            "the tokenizer gives tokens beyond the model's {}; check that its files belong together",
+            self.vocabulary
+        );
+        Ok(())
+    }
 }

@@ -13,7 +13,7 @@ use super::play::{Assignment, Play};
 use super::preflight::Setup;
 use super::progress::Progress;
 use super::score::{Probing, Scoring};
-use super::worker::{self, Dialogue, Observer};
+use super::worker::{self, Dialogue, Ended, Observer};
 use crate::engine::{Completion, Engine, Request, Usage};
 use crate::judge;
 use crate::store::{Played, RunFolder};
@@ -53,11 +53,13 @@ impl<'a> Phases<'a> {
         let (setup, folder) = (self.setup, self.folder);
         let (mut unplayed, mut unscored) = (Vec::new(), Vec::new());
         for assignment in assignments {
-            let is_played = played(folder, assignment).is_some();
-            if !is_played {
+            let played = played(folder, assignment);
+            if played.is_none() {
                 unplayed.push(assignment);
             }
-            if !is_played
+            // A trial that failed a gate has a score even after a fault of the judge, but no quality figures.
+            let is_judged = played.is_some_and(|played| !played.judge_trace["faults"].is_truthy());
+            if !is_judged
                 || folder.score_fingerprint(assignment.key()).as_ref() != Some(&assignment.score_fingerprint)
             {
                 // A stale score must not outlive the run.json that it belonged to.
@@ -65,6 +67,7 @@ impl<'a> Phases<'a> {
                 unscored.push(assignment);
             }
         }
+        folder.discard_reports()?;
         folder.write_meta(&self.manifest.to_value())?;
         folder.reset_errors(setup.settings.passes)?;
         if unplayed.len() < assignments.len() {
@@ -158,7 +161,7 @@ impl Observer for Ledger<'_, '_> {
         self.log(request.conversation, "prompt", &request.prompt)
     }
 
-    fn stepped(&mut self, completions: &[Completion], usage: Usage, ended: usize) -> Result<()> {
+    fn stepped(&mut self, completions: &[Completion], usage: Usage, ended: Ended) -> Result<()> {
         completions
             .iter()
             .try_for_each(|completion| self.log(completion.conversation, "reply", &completion.tokens))?;

@@ -1,11 +1,12 @@
 //! Phase one: the candidate plays a trial, and the transcript is stored.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::{Result, anyhow};
 use sha2::{Digest, Sha256};
 
-use super::participant::room_after;
+use super::participant::Limits;
 use super::settings::Generation;
 use super::trace::{Call, PlayTrace};
 use super::worker::Dialogue;
@@ -33,7 +34,7 @@ impl Assignment {
 pub struct Candidate<'a> {
     pub chat: &'a Chat,
     pub generation: Generation,
-    pub context: usize,
+    pub limits: Limits,
 }
 
 /// Ends one trial without a score.
@@ -48,10 +49,10 @@ fn error_of<E: Into<anyhow::Error>>(kind: &'static str) -> impl FnOnce(E) -> Tri
 
 impl Candidate<'_> {
     pub fn prompt(&self, case: &Case, trial: &Trial) -> Result<Option<Prompt>> {
-        trial
-            .request()
-            .map(|messages| self.chat.prompt(&messages, case.tool_definitions(), &case.current_date))
-            .transpose()
+        let Some(messages) = trial.request() else { return Ok(None) };
+        let prompt = self.chat.prompt(&messages, case.tool_definitions(), &case.current_date)?;
+        self.limits.check_tokens(&prompt.tokens)?;
+        Ok(Some(prompt))
     }
 }
 
@@ -61,6 +62,7 @@ pub struct Play<'a> {
     assignment: &'a Assignment,
     trial: Trial,
     trace: PlayTrace,
+    started: Instant,
     /// The length of the last prompt, and whether it opened the reply's reasoning.
     asked: (usize, bool),
     /// The length of the first prompt of this user turn. Templates drop a turn's reasoning when
@@ -75,13 +77,14 @@ impl<'a> Play<'a> {
         assignment: &'a Assignment,
         backend: &str,
     ) -> Self {
-        let trace = PlayTrace { backend: backend.to_owned(), calls: Vec::new() };
+        let trace = PlayTrace { backend: backend.to_owned(), ..PlayTrace::default() };
         Self {
             candidate,
             folder,
             assignment,
             trial: Trial::new(assignment.case.clone()),
             trace,
+            started: Instant::now(),
             asked: (0, false),
             turn_start: 0,
         }
@@ -103,13 +106,13 @@ impl<'a> Play<'a> {
     }
 
     fn ask(&mut self) -> Result<Option<Request>, TrialError> {
-        let Candidate { chat, generation, context } = *self.candidate;
+        let Candidate { chat, generation, limits } = *self.candidate;
         let Some(prompt) =
             self.candidate.prompt(&self.assignment.case, &self.trial).map_err(error_of("TemplateError"))?
         else {
             return Ok(None);
         };
-        let room = room_after(&prompt.tokens, context).map_err(error_of("ContextError"))?;
+        let room = limits.room_after(&prompt.tokens).map_err(error_of("ContextError"))?;
         self.asked = (prompt.tokens.len(), prompt.opens_reasoning());
         if self.trial.transcript().last().is_some_and(|message| message["role"] == "user") {
             self.turn_start = prompt.tokens.len();
@@ -142,6 +145,7 @@ impl Dialogue for Play<'_> {
         match answer.map_or(Ok(()), |answer| self.hear(answer)).and_then(|()| self.ask()) {
             Ok(Some(request)) => return Ok(Some(request)),
             Ok(None) => {
+                self.trace.seconds = self.started.elapsed().as_secs_f64();
                 let trace = pyjson::to_value(&self.trace);
                 self.folder.save_played(
                     assignment.key(),

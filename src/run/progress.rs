@@ -3,6 +3,7 @@
 use std::io::{IsTerminal, Write, stderr};
 use std::time::{Duration, Instant};
 
+use super::worker::Ended;
 use crate::engine::Usage;
 
 const TERMINAL_PERIOD: Duration = Duration::from_millis(250);
@@ -15,9 +16,6 @@ pub struct Progress {
     shown_at: Instant,
     shown_done: bool,
     usage: Usage,
-    /// When the first trials ended, and how many. Until then the batch was filling, which says
-    /// little about the pace.
-    first_ended: Option<(f64, usize)>,
 }
 
 pub fn duration_text(seconds: f64) -> String {
@@ -37,16 +35,12 @@ impl Progress {
             shown_at: Instant::now(),
             shown_done: false,
             usage: Usage::default(),
-            first_ended: None,
         }
     }
 
-    pub fn update(&mut self, usage: Usage, ended: usize) {
+    pub fn update(&mut self, usage: Usage, ended: Ended) {
         self.usage = self.usage + usage;
-        if ended > 0 {
-            self.first_ended.get_or_insert((self.usage.seconds, ended));
-        }
-        let done = ended == self.total;
+        let done = ended.count == self.total;
         let due = self.shown_at.elapsed() >= if self.on_terminal { TERMINAL_PERIOD } else { LOG_PERIOD };
         if (done || due) && !self.shown_done {
             (self.shown_at, self.shown_done) = (Instant::now(), done);
@@ -56,18 +50,28 @@ impl Progress {
         }
     }
 
-    fn line(&self, ended: usize) -> String {
-        let time = match self.first_ended {
-            _ if ended == self.total => format!("took {}", duration_text(self.usage.seconds)),
-            Some((seconds, first)) if ended > first => {
-                let pace = (self.usage.seconds - seconds) / (ended - first) as f64;
-                format!("{} left", duration_text(pace * (self.total - ended) as f64))
-            }
-            _ => "time left unknown".to_owned(),
+    /// Trials end in bursts, long after most of their work was done, so the estimate counts
+    /// tokens: those done so far, against what the ended trials suggest for all.
+    fn seconds_left(&self, ended: Ended) -> Option<f64> {
+        let share = |done: u64, of_ended: usize| {
+            (done as f64 * ended.count as f64 / (of_ended * self.total) as f64).min(0.99)
+        };
+        let done = (share(self.usage.prompt_tokens, ended.prompt_tokens)
+            + share(self.usage.generated_tokens, ended.generated_tokens))
+            / 2.0;
+        (ended.generated_tokens > 0).then(|| self.usage.seconds * (1.0 - done) / done)
+    }
+
+    fn line(&self, ended: Ended) -> String {
+        let time = match self.seconds_left(ended) {
+            _ if ended.count == self.total => format!("took {}", duration_text(self.usage.seconds)),
+            Some(seconds) => format!("about {} left", duration_text(seconds)),
+            None => "time left unknown".to_owned(),
         };
         format!(
-            "{} {ended}/{} trials, {:.0} tokens/s, {:.0}% from cache, {time}",
+            "{} {}/{} trials, {:.0} tokens/s, {:.0}% from cache, {time}",
             self.label,
+            ended.count,
             self.total,
             self.usage.tokens_per_second(),
             100.0 * self.usage.cache_share()
@@ -89,13 +93,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_estimate_leaves_out_the_time_spent_filling_the_batch() {
+    fn the_estimate_counts_the_work_of_trials_that_have_not_ended() {
         let mut progress = Progress::new("Playing", 100);
+        let ended = Ended { count: 2, prompt_tokens: 400, generated_tokens: 20 };
         progress.update(
-            Usage { seconds: 90.0, prompt_tokens: 4000, computed_prompt_tokens: 1000, generated_tokens: 200 },
-            4,
+            Usage {
+                seconds: 120.0,
+                prompt_tokens: 4000,
+                computed_prompt_tokens: 1000,
+                generated_tokens: 200,
+            },
+            ended,
         );
-        progress.update(Usage { seconds: 30.0, ..Usage::default() }, 10);
-        assert_eq!(progress.line(10), "Playing 10/100 trials, 10 tokens/s, 75% from cache, 7m30s left");
+        assert_eq!(
+            progress.line(ended),
+            "Playing 2/100 trials, 10 tokens/s, 75% from cache, about 8m00s left"
+        );
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::examiner::{Asked, Examiner};
 use super::play::Assignment;
@@ -139,11 +139,12 @@ impl Dialogue for Probing<'_> {
             self.asked = Some(asked);
             return Ok(Some(request));
         };
-        let judgement = self
+        // A probe that got no answer says nothing of the judge, and the trials would fare no better.
+        let answer = self
             .examiner
             .read(&asked, answer, &mut JudgeTrace::default())
-            .and_then(|answer| judge::parse_judgement(&answer));
-        if judgement.is_ok_and(|judgement| self.probe.is_right(&judgement)) {
+            .context("the judge could not answer a probe")?;
+        if judge::parse_judgement(&answer).is_ok_and(|judgement| self.probe.is_right(&judgement)) {
             self.right_answers.fetch_add(1, Ordering::Relaxed);
         }
         Ok(None)

@@ -50,7 +50,29 @@ pub struct Resources {
     pub cache_bytes: Option<usize>,
 }
 
+impl Settings {
+    /// The flags that make this another measurement than the reference harness's.
+    pub fn departures(&self) -> Vec<String> {
+        let (ours, reference) = (self.generation, Generation::REFERENCE);
+        let flags = [
+            (ours.temperature != reference.temperature)
+                .then(|| format!("--temperature {}", ours.temperature)),
+            (ours.top_p != reference.top_p).then(|| format!("--top-p {}", ours.top_p)),
+            ours.top_k.map(|top_k| format!("--top-k {top_k}")),
+            (ours.max_tokens != reference.max_tokens).then(|| format!("--max-tokens {}", ours.max_tokens)),
+            self.context.map(|context| format!("--context {context}")),
+            self.suite.prompt.as_ref().map(|file| format!("--prompt {}", file.display())),
+            self.judge_prompt.as_ref().map(|file| format!("--judge-prompt {}", file.display())),
+        ];
+        flags.into_iter().flatten().collect()
+    }
+}
+
 impl Generation {
+    /// The reference harness's settings, which are the defaults.
+    pub const REFERENCE: Self =
+        Self { temperature: 0.7, top_p: 1.0, top_k: None, max_tokens: 16_384, seed: 0 };
+
     pub fn sampling(&self) -> Sampling {
         Sampling { temperature: self.temperature as f32, top_p: self.top_p as f32, top_k: self.top_k }
     }

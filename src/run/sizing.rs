@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use rayon::prelude::*;
 
-use super::examiner::{Examiner, USUAL_ANSWER_TOKENS};
+use super::examiner::Examiner;
 use super::play::Candidate;
 use super::score::Probing;
 use crate::engine::Workload;
@@ -20,6 +20,7 @@ const USUAL_CALLS: usize = 3;
 /// preemptions, not results.
 const USUAL_REPLY_TOKENS: usize = 256;
 const USUAL_TOOL_RESULT_TOKENS: usize = 128;
+const USUAL_ANSWER_TOKENS: usize = 512;
 
 /// What a pass adds to its case's first prompt.
 fn added_by_trial(candidate: &Candidate) -> usize {
@@ -32,18 +33,24 @@ pub struct Shape {
     pub workload: Workload,
     /// How many tokens the prompts of all cases start with.
     pub common_prefix: usize,
+    /// Cases whose first prompt leaves no room in the context.
+    pub oversized: usize,
 }
 
 fn shape(prompts: &[Vec<u32>], private: usize, passes: usize, context: usize) -> Shape {
     let lengths = prompts.iter().map(Vec::len);
     let workload = Workload {
         longest: lengths.clone().max().map_or(0, |longest| longest + private).min(context),
-        shared: lengths.sum::<usize>() / prompts.len().max(1),
+        shared: lengths.clone().sum::<usize>() / prompts.len().max(1),
         private,
         group_size: passes,
     };
     let in_common = |prompt: &Vec<u32>| prompt.iter().zip(&prompts[0]).take_while(|(a, b)| a == b).count();
-    Shape { workload, common_prefix: prompts.iter().map(in_common).min().unwrap_or(0) }
+    Shape {
+        workload,
+        oversized: lengths.filter(|&length| length >= context).count(),
+        common_prefix: prompts.iter().map(in_common).min().unwrap_or(0),
+    }
 }
 
 pub fn of_candidate(candidate: &Candidate, cases: &[Arc<Case>], passes: usize) -> Result<Shape> {
@@ -55,7 +62,7 @@ pub fn of_candidate(candidate: &Candidate, cases: &[Arc<Case>], passes: usize) -
         Ok(prompt.map(|prompt| prompt.tokens).unwrap_or_default())
     };
     let prompts = cases.par_iter().map(first_prompt).collect::<Result<Vec<_>>>()?;
-    Ok(shape(&prompts, added_by_trial(candidate), passes, candidate.context))
+    Ok(shape(&prompts, added_by_trial(candidate), passes, candidate.limits.context))
 }
 
 pub fn of_judge(
@@ -64,8 +71,9 @@ pub fn of_judge(
     cases: &[Arc<Case>],
     passes: usize,
 ) -> Result<Shape> {
+    let mut reasoning_tokens = 0;
     for probe in judge::calibration() {
-        Probing::request(examiner, probe)?;
+        reasoning_tokens = Probing::request(examiner, probe)?.1.reasoning_tokens();
     }
     let first_prompt = |case: &Arc<Case>| {
         let question = examiner.prompts.judge(case, Trial::new(case.clone()).transcript());
@@ -74,5 +82,7 @@ pub fn of_judge(
         Ok(request.prompt)
     };
     let prompts = cases.par_iter().map(first_prompt).collect::<Result<Vec<_>>>()?;
-    Ok(shape(&prompts, added_by_trial(candidate) + USUAL_ANSWER_TOKENS, passes, usize::MAX))
+    let mut shape = shape(&prompts, added_by_trial(candidate) + USUAL_ANSWER_TOKENS, passes, usize::MAX);
+    shape.workload.longest += reasoning_tokens;
+    Ok(shape)
 }

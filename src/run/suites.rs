@@ -1,5 +1,6 @@
 //! Decides which suite a command means, and where its three shared files are.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -11,6 +12,8 @@ use crate::report::Scope;
 use crate::suite::{self, Case, Reference, Suite};
 
 const OFFICIAL_CASES: usize = 799;
+const OFFICIAL_DOMAINS: usize = 6;
+const OFFICIAL_AXES: usize = 20;
 const OFFICIAL: &str = "official";
 const STARTER: &str = "starter";
 const DATA_VARIABLE: &str = "INDICBANKBENCH_DATA";
@@ -22,10 +25,18 @@ pub struct ChosenSuite {
 }
 
 impl ChosenSuite {
+    /// The official cases may come from any folder, so they are known by their shape.
+    fn has_official_labels(&self) -> bool {
+        let distinct = |label: fn(&Arc<Case>) -> &String| {
+            self.suite.cases.iter().map(label).collect::<HashSet<_>>().len()
+        };
+        distinct(|case| &case.domain) == OFFICIAL_DOMAINS && distinct(|case| &case.axis) == OFFICIAL_AXES
+    }
+
     pub fn scope(&self, selected: usize) -> Scope {
         match self.suite.cases.len() {
             of if self.is_starter => Scope::Starter { of },
-            OFFICIAL_CASES if selected == OFFICIAL_CASES => Scope::Official,
+            OFFICIAL_CASES if selected == OFFICIAL_CASES && self.has_official_labels() => Scope::Official,
             of => Scope::Subset { of },
         }
     }
@@ -122,4 +133,27 @@ fn official_folder() -> Result<PathBuf> {
     let dir = hub::official_cases(is_whole)?;
     suite::bank_folder(&dir)
         .with_context(|| format!("{} holds no cases; name a folder with --cases", dir.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_whole_suite_of_the_official_shape_is_called_official() {
+        let reference = Reference::starter(None).unwrap();
+        let file = Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join("suites/starter/case_bank/capability/tenant_balance.json");
+        let scope = |axes: usize, selected: usize| {
+            let labelled = |index: usize| {
+                let mut case = Case::load(&file, &reference).unwrap();
+                (case.domain, case.axis) = ((index % 6).to_string(), (index % axes).to_string());
+                Arc::new(case)
+            };
+            let mut suite = Suite::starter(&reference).unwrap();
+            suite.cases = (0..799).map(labelled).collect();
+            ChosenSuite { suite, prompt_path: PathBuf::new(), is_starter: false }.scope(selected).name()
+        };
+        assert_eq!([scope(20, 799), scope(20, 798), scope(16, 799)], ["official", "subset", "subset"]);
+    }
 }

@@ -1,5 +1,7 @@
 //! What `trace.json` keeps of each model call, and the notices that are counted from it.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::engine::{Completion, Finish};
@@ -10,6 +12,8 @@ use crate::store::Played;
 #[serde(default)]
 pub struct PlayTrace {
     pub backend: String,
+    /// From the first request to the last reply, waiting included.
+    pub seconds: f64,
     pub calls: Vec<Call>,
 }
 
@@ -55,13 +59,17 @@ pub struct Tally {
     unclosed_reasoning: usize,
     judge_reasoning_closed: usize,
     judge_faults: usize,
+    /// Trials by the backend that played them.
+    backends: BTreeMap<String, usize>,
 }
 
 impl Tally {
     pub fn count(trials: impl Iterator<Item = Played>, max_tokens: usize) -> Self {
         let mut tally = Self::default();
         for played in trials {
-            for call in pyjson::from_value::<PlayTrace>(&played.trace).unwrap_or_default().calls {
+            let trace = pyjson::from_value::<PlayTrace>(&played.trace).unwrap_or_default();
+            *tally.backends.entry(trace.backend).or_default() += 1;
+            for call in trace.calls {
                 tally.replies += 1;
                 tally.cut_at_token_limit += usize::from(call.cut && call.token_ids.len() >= max_tokens);
                 tally.cut_at_context += usize::from(call.cut && call.token_ids.len() < max_tokens);
@@ -90,6 +98,20 @@ impl Tally {
         let replies =
             of_replies.map(|(count, what)| (count, format!("Replies {what}: {count} of {}.", self.replies)));
         let answers = of_judge.map(|(count, what)| (count, format!("Judge's answers {what}: {count}.")));
-        replies.into_iter().chain(answers).filter(|(count, _)| *count > 0).map(|(_, notice)| notice).collect()
+        let backends: Vec<&str> = self.backends.keys().map(String::as_str).collect();
+        let mixed = (
+            backends.len().saturating_sub(1),
+            format!(
+                "Trials were played on several backends ({}), whose results may differ.",
+                backends.join(", ")
+            ),
+        );
+        replies
+            .into_iter()
+            .chain(answers)
+            .chain([mixed])
+            .filter(|(count, _)| *count > 0)
+            .map(|(_, notice)| notice)
+            .collect()
     }
 }

@@ -20,8 +20,23 @@ pub trait Dialogue: Send {
 pub trait Observer {
     fn requested(&mut self, request: &Request) -> Result<()>;
 
-    /// After each step: its completions and cost, and how many dialogues have ended so far.
-    fn stepped(&mut self, completions: &[Completion], usage: Usage, ended: usize) -> Result<()>;
+    /// After each step: its completions and cost, and the dialogues that have ended so far.
+    fn stepped(&mut self, completions: &[Completion], usage: Usage, ended: Ended) -> Result<()>;
+}
+
+/// Some dialogues, and the tokens of their requests and replies.
+#[derive(Clone, Copy, Default)]
+pub struct Ended {
+    pub count: usize,
+    pub prompt_tokens: usize,
+    pub generated_tokens: usize,
+}
+
+struct Live<D> {
+    id: ConversationId,
+    dialogue: D,
+    prompt_tokens: usize,
+    generated_tokens: usize,
 }
 
 enum Command {
@@ -41,7 +56,8 @@ pub fn drive<D: Dialogue>(
     std::thread::scope(|scope| {
         let ((commands, orders), (reports, steps)) = (channel(), channel());
         scope.spawn(move || serve(engine, &orders, &reports));
-        Director { commands, allocation, live: HashMap::new(), ended: 0, observer }.direct(dialogues, &steps)
+        Director { commands, allocation, live: HashMap::new(), ended: Ended::default(), observer }
+            .direct(dialogues, &steps)
     })
 }
 
@@ -71,21 +87,23 @@ fn serve(engine: &mut Engine, orders: &Receiver<Command>, reports: &Sender<Step>
 struct Director<'a, D> {
     commands: Sender<Command>,
     allocation: &'a Allocation,
-    live: HashMap<ConversationId, D>,
-    ended: usize,
+    live: HashMap<ConversationId, Live<D>>,
+    ended: Ended,
     observer: &'a mut dyn Observer,
 }
 
 impl<D: Dialogue> Director<'_, D> {
     fn direct(mut self, dialogues: impl Iterator<Item = D>, steps: &Receiver<Step>) -> Result<()> {
         let concurrency = self.allocation.concurrency;
-        let mut waiting = dialogues.enumerate().fuse();
+        let mut waiting = dialogues
+            .enumerate()
+            .map(|(id, dialogue)| Live { id, dialogue, prompt_tokens: 0, generated_tokens: 0 })
+            .fuse();
         loop {
             while self.live.len() < concurrency {
                 // A few at a time, so that the engine starts before all prompts are rendered.
                 let count = (concurrency - self.live.len()).min(rayon::current_num_threads());
-                let starting: Vec<_> =
-                    waiting.by_ref().take(count).map(|(id, dialogue)| (id, dialogue, None)).collect();
+                let starting: Vec<_> = waiting.by_ref().take(count).map(|live| (live, None)).collect();
                 if starting.is_empty() {
                     break;
                 }
@@ -98,30 +116,33 @@ impl<D: Dialogue> Director<'_, D> {
                 steps.recv().map_err(|_| anyhow!("the engine stopped unexpectedly"))??;
             self.observer.stepped(&completions, usage, self.ended)?;
             let with_dialogue = |completion: Completion| {
-                let (id, dialogue) = self.live.remove_entry(&completion.conversation)?;
-                Some((id, dialogue, Some(completion)))
+                let mut live = self.live.remove(&completion.conversation)?;
+                live.generated_tokens += completion.tokens.len();
+                Some((live, Some(completion)))
             };
             let answered = completions.into_iter().filter_map(with_dialogue).collect();
             self.advance(answered)?;
         }
     }
 
-    fn advance(&mut self, dialogues: Vec<(ConversationId, D, Option<Completion>)>) -> Result<()> {
-        let advanced = dialogues
-            .into_par_iter()
-            .map(|(id, mut dialogue, answer)| Ok((id, dialogue.advance(answer)?, dialogue)));
-        for (id, request, dialogue) in advanced.collect::<Result<Vec<_>>>()? {
+    fn advance(&mut self, dialogues: Vec<(Live<D>, Option<Completion>)>) -> Result<()> {
+        let advanced =
+            dialogues.into_par_iter().map(|(mut live, answer)| Ok((live.dialogue.advance(answer)?, live)));
+        for (request, mut live) in advanced.collect::<Result<Vec<_>>>()? {
             let command = match request {
                 Some(mut request) => {
-                    request.conversation = id;
+                    request.conversation = live.id;
                     request.resume_points.push(self.allocation.common_prefix);
                     self.observer.requested(&request)?;
-                    self.live.insert(id, dialogue);
+                    live.prompt_tokens += request.prompt.len();
+                    self.live.insert(live.id, live);
                     Command::Submit(Box::new(request))
                 }
                 None => {
-                    self.ended += 1;
-                    Command::End(id)
+                    self.ended.count += 1;
+                    self.ended.prompt_tokens += live.prompt_tokens;
+                    self.ended.generated_tokens += live.generated_tokens;
+                    Command::End(live.id)
                 }
             };
             // If the engine has stopped, its error is waiting among the steps.

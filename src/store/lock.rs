@@ -24,8 +24,13 @@ pub(super) fn acquire(run: &Path) -> Result<File> {
     }
 }
 
-pub(super) fn holds_a_run(run: &Path) -> bool {
+pub(super) fn has_content(run: &Path) -> bool {
     fs::read_dir(run).into_iter().flatten().flatten().any(|entry| entry.file_name() != layout::LOCK)
+}
+
+/// Whether the folder has content, and none of it shows a run to have started there.
+pub(super) fn is_foreign(run: &Path) -> bool {
+    has_content(run) && ![layout::LOCK, layout::META].iter().any(|name| run.join(name).exists())
 }
 
 /// Renames the run to the first free name of `<run id>.old-1`, `<run id>.old-2`, ...

@@ -29,11 +29,23 @@ pub struct RunFolder {
 }
 
 impl RunFolder {
+    /// Fails if `results/run_id` cannot be a run's folder. Changes nothing.
+    pub fn check(results: &Path, run_id: &str) -> Result<()> {
+        let path = layout::run_dir(results, run_id)?;
+        ensure!(
+            !lock::is_foreign(&path),
+            "{} holds other files than a run's; choose another --run-id or --results",
+            path.display()
+        );
+        Ok(())
+    }
+
     /// Creates or reopens `results/run_id`. With `fresh`, an earlier run is moved aside first.
     pub fn open(results: &Path, run_id: &str, fresh: bool) -> Result<RunFolder> {
+        RunFolder::check(results, run_id)?;
         let path = layout::run_dir(results, run_id)?;
         let mut lock = lock::acquire(&path)?;
-        if fresh && lock::holds_a_run(&path) {
+        if fresh && lock::has_content(&path) {
             lock::move_aside(&path)?;
             lock = lock::acquire(&path)?;
         }
@@ -81,6 +93,11 @@ impl RunFolder {
     pub fn write_report(&self, report: &str) -> Result<()> {
         let _writing = self.begin_writing();
         files::write(&self.path.join(layout::REPORT), report)
+    }
+
+    /// The summary and the report of an earlier start would not describe an interrupted one.
+    pub fn discard_reports(&self) -> Result<()> {
+        [layout::SUMMARY, layout::REPORT].iter().try_for_each(|name| files::remove(&self.path.join(name)))
     }
 
     /// Empties the error log of each pass.

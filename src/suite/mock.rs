@@ -8,7 +8,7 @@ use crate::pyjson::{Object, Value};
 
 const KINDS: [&str; 3] = ["record_set_filtered", "outcome_fixed", "outcome_merged"];
 
-/// A broken mock is kept with its fault: it ends only the trials that reach it.
+/// A broken mock is kept with its fault, so that a script which never reaches it can still be played.
 #[derive(Debug)]
 pub enum Mock {
     RecordSet { records: Vec<Value>, static_output: Object },
