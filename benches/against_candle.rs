@@ -17,7 +17,7 @@ use rand_chacha::ChaCha8Rng;
 const MODEL: &str = "ibm-granite/granite-4.0-350m";
 const PROMPT_TOKENS: usize = 2000;
 const SEQUENCES: usize = 16;
-const PEER_CHUNKS: [usize; 4] = [32, 64, 128, 256];
+const PEER_CHUNKS: [usize; 5] = [128, 256, 512, 1000, PROMPT_TOKENS];
 
 struct Peer {
     model: Stock,
@@ -131,7 +131,7 @@ fn main() {
 
     let mut sequences: Vec<_> = (0..SEQUENCES).map(|_| new_prompt()).collect();
     ours.extend(&mut sequences).unwrap();
-    let batched = peer.cache_filler().prefill(&prompt, SEQUENCES, chunk, empty);
+    let batched = peer.cache_filler().prefill(&prompt, SEQUENCES, PEER_CHUNKS[0], empty);
     let our_rate = measure(criterion, "decode", "ours", SEQUENCES, || {
         assert_eq!(ours.extend(&mut sequences).unwrap(), SEQUENCES as u64);
     });

@@ -17,8 +17,8 @@ use crate::{Attention, PAGE_TOKENS, Row};
 
 /// The most queries in a task: their state stays in the L2 cache.
 const TASK_QUERIES: usize = 16 * TILE_ROWS;
-/// Queries that go through a page at once: their scores stay in the L1 cache beside it.
-const PASS_QUERIES: usize = 2 * TILE_ROWS;
+/// Queries that go through a page at once: their scores stay close in the cache.
+const PASS_QUERIES: usize = 4 * TILE_ROWS;
 const TASKS_PER_THREAD: usize = 4;
 
 thread_local! {

@@ -14,7 +14,7 @@ use super::product::{MAX_DEPTH, Operand, Sums, TILE_ROWS, multiply};
 const BLOCK_ROWS: usize = 22 * TILE_ROWS;
 /// The widest tile, and so the unit in which columns are dealt out.
 const PANEL_GROUP: usize = 4;
-const MAX_BLOCK_PANELS: usize = 16;
+const MAX_BLOCK_PANELS: usize = 32;
 const TASKS_PER_THREAD: usize = 4;
 
 thread_local! {
