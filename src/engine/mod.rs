@@ -19,6 +19,7 @@ pub use budget::{Plan, PoolCost, PoolSize, Workload, fits};
 pub use grammar::{Grammars, Reasoning};
 pub use request::{Completion, ConversationId, Finish, Request, Usage};
 use scheduler::Scheduler;
+pub use tree::common_length;
 
 pub trait Model: Send {
     /// Computes the batch's rows, and logits for those that sample.

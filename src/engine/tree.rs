@@ -35,7 +35,7 @@ pub struct PrefixTree {
     clock: u64,
 }
 
-fn common_length(a: &[u32], b: &[u32]) -> usize {
+pub fn common_length(a: &[u32], b: &[u32]) -> usize {
     a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }
 

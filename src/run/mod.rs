@@ -84,8 +84,9 @@ pub fn run(settings: &Settings) -> Result<Outcome, Failure> {
 fn assign(setup: &Setup, manifest: &Manifest) -> Vec<Assignment> {
     let mut assignments = Vec::new();
     for case in &setup.inputs.cases {
+        let fingerprints = manifest.fingerprints(case.fingerprint());
         for pass in 1..=setup.settings.passes {
-            let (play_fingerprint, score_fingerprint) = manifest.fingerprints(case.fingerprint());
+            let (play_fingerprint, score_fingerprint) = fingerprints.clone();
             assignments.push(Assignment { case: case.clone(), pass, play_fingerprint, score_fingerprint });
         }
     }

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::Write;
+use std::path::Path;
 use std::sync::atomic::AtomicUsize;
 use std::time::{Duration, Instant};
 
@@ -42,9 +43,8 @@ pub fn played(folder: &RunFolder, assignment: &Assignment) -> Option<Played> {
 
 impl<'a> Phases<'a> {
     pub fn new(setup: &'a Setup<'a>, folder: &'a RunFolder, manifest: &'a mut Manifest) -> Result<Self> {
-        let create = |path| {
-            File::create(path).with_context(|| format!("cannot write {}", std::path::Path::display(path)))
-        };
+        let create =
+            |path: &Path| File::create(path).with_context(|| format!("cannot write {}", path.display()));
         let request_log = setup.settings.request_log.as_deref().map(create).transpose()?;
         Ok(Self { setup, folder, manifest, loaded: None, request_log })
     }

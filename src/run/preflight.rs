@@ -6,16 +6,13 @@ use anyhow::{Context, Result};
 
 use super::examiner::Examiner;
 use super::machine::{Allocation, Machine};
-
 use super::participant::{Applicant, Participant};
 use super::play::Candidate;
 use super::settings::Settings;
 use super::sizing::{self, Shape};
 use super::suites::ChosenSuite;
-
 use crate::engine;
 use crate::judge::Prompts;
-
 use crate::store::RunFolder;
 use crate::suite::Case;
 
@@ -44,7 +41,8 @@ pub struct Setup<'a> {
 }
 
 impl Inputs {
-    /// Cheap checks come first, so that no refusal waits for a download of weights.
+    /// The suite, the run id and both models' configs and templates are checked before any
+    /// weights are downloaded.
     pub fn gather(settings: &Settings) -> Result<Self> {
         let chosen = settings.suite.load()?;
         let cases = chosen.suite.select(&settings.only, settings.limit)?;

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use super::examiner::Examiner;
 use super::play::Candidate;
 use super::score::Probing;
-use crate::engine::Workload;
+use crate::engine::{Workload, common_length};
 use crate::judge;
 use crate::suite::Case;
 use crate::trial::Trial;
@@ -45,11 +45,10 @@ fn shape(prompts: &[Vec<u32>], private: usize, passes: usize, context: usize) ->
         private,
         group_size: passes,
     };
-    let in_common = |prompt: &Vec<u32>| prompt.iter().zip(&prompts[0]).take_while(|(a, b)| a == b).count();
     Shape {
         workload,
         oversized: lengths.filter(|&length| length >= context).count(),
-        common_prefix: prompts.iter().map(in_common).min().unwrap_or(0),
+        common_prefix: prompts.iter().map(|prompt| common_length(prompt, &prompts[0])).min().unwrap_or(0),
     }
 }
 
