@@ -1,7 +1,7 @@
 //! Prefill and decode against candle-transformers' stock model in f32, in one run. The peer is
 //! tried in each form that it allows, and its fastest is the one compared.
 
-use std::time::{Duration, Instant};
+mod common;
 
 use candle_core::{DType, Device, Tensor};
 use candle_nn::VarBuilder;
@@ -9,7 +9,8 @@ use candle_transformers::models::granitemoehybrid::{
     GraniteMoeHybrid as Stock, GraniteMoeHybridCache as Cache, GraniteMoeHybridConfig,
     GraniteMoeHybridInternalConfig as Config,
 };
-use criterion::{Criterion, SamplingMode, Throughput};
+use common::time;
+use criterion::Criterion;
 use ibb_local::bench::Subject;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -65,13 +66,6 @@ impl Peer {
     }
 }
 
-fn time(work: impl FnOnce()) -> Duration {
-    let start = Instant::now();
-    work();
-    start.elapsed()
-}
-
-/// Benchmarks `work`, and returns its tokens a second at the median unless a filter skipped it.
 fn measure(
     criterion: &mut Criterion,
     group: &str,
@@ -79,21 +73,12 @@ fn measure(
     tokens: usize,
     mut work: impl FnMut(),
 ) -> Option<f64> {
-    let mut times = Vec::new();
-    let mut group = criterion.benchmark_group(group);
-    group.sample_size(10).sampling_mode(SamplingMode::Flat).throughput(Throughput::Elements(tokens as u64));
-    group.bench_function(name, |bencher| {
-        bencher.iter_custom(|count| {
-            (0..count).map(|_| time(&mut work)).inspect(|&elapsed| times.push(elapsed)).sum()
-        });
-    });
-    times.sort_unstable();
-    times.get(times.len() / 2).map(|median| tokens as f64 / median.as_secs_f64())
+    common::measure(criterion, (group, name), tokens, || time(&mut work))
 }
 
 fn compare(what: &str, ours: Option<f64>, peer: Option<f64>, target: f64) {
     if let Some((ours, peer)) = ours.zip(peer) {
-        let verdict = if ours >= target * peer { "met" } else { "MISSED" };
+        let verdict = common::verdict(ours >= target * peer);
         println!(
             "{what}: ours {ours:.1} tokens/s, stock {peer:.1}, ratio {:.1} (target {target}: {verdict})\n",
             ours / peer
@@ -102,8 +87,7 @@ fn compare(what: &str, ours: Option<f64>, peer: Option<f64>, target: f64) {
 }
 
 fn main() {
-    // `cargo test --all-targets` runs this too, and should not download a model.
-    if !std::env::args().any(|argument| argument == "--bench") {
+    if !common::is_benchmarking() {
         return;
     }
     let criterion = &mut Criterion::default().configure_from_args();

@@ -1,15 +1,16 @@
-//! The two kernels that take nearly all the time, at granite-4.0-350m's shapes. An element is a
-//! floating-point operation.
+//! The kernels at granite-4.0-350m's shapes. For the products, an element is a floating-point operation.
+
+mod common;
+
+use std::hint::black_box;
 
 use candle_core::{Device, Tensor};
+use common::cpu;
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use ibb_kernels::{
-    Attention, Backend, Cpu, HeadTransform, Heads, Level, PAGE_TOKENS, PoolBatch, Row, SlotWrite,
+    Attention, Backend, Crew, Draw, HeadTransform, Heads, PAGE_TOKENS, PoolBatch, Row, Sampling, SlotWrite,
 };
-
-fn cpu() -> Cpu {
-    Cpu::new(Level::from_environment().unwrap(), rayon::current_num_threads()).unwrap()
-}
+use rayon::prelude::*;
 
 fn random(rows: usize, width: usize) -> Tensor {
     Tensor::randn(0_f32, 1.0, (rows, width), &Device::Cpu).unwrap()
@@ -21,15 +22,14 @@ fn linear(criterion: &mut Criterion) {
     let weights = random(outputs, inputs);
     let layers: Vec<_> = (0..48).map(|_| cpu.matrix(&weights).unwrap()).collect();
     let mut group = criterion.benchmark_group("linear");
-    for rows in [1, 16, 256] {
-        let (x, mut out) = (cpu.upload(&random(rows, inputs)).unwrap(), cpu.empty().unwrap());
+    for rows in [1, 6, 16, 64, 256] {
+        let (mut x, mut out) = (cpu.empty_operand().unwrap(), cpu.empty().unwrap());
+        cpu.operand(&cpu.upload(&random(rows, inputs)).unwrap(), None, &mut x).unwrap();
         group
             .sample_size(10)
             .throughput(Throughput::Elements((2 * rows * inputs * outputs * layers.len()) as u64));
         group.bench_function(BenchmarkId::from_parameter(rows), |bencher| {
-            bencher.iter(|| {
-                cpu.enter(|| layers.iter().try_for_each(|layer| cpu.linear(&x, layer, &mut out))).unwrap()
-            });
+            bencher.iter(|| layers.iter().try_for_each(|layer| cpu.linear(&x, layer, &mut out)).unwrap());
         });
     }
 }
@@ -38,16 +38,18 @@ fn attention(criterion: &mut Criterion) {
     let (cpu, heads, sequences, depth) = (cpu(), Heads { query: 16, key_value: 4, size: 64 }, 64, 2048);
     let (width, blocks) = (heads.query_width() + 2 * heads.key_width(), depth / PAGE_TOKENS);
     let tables: Vec<u32> = (0..(sequences * blocks) as u32).collect();
-    let slots = (0..(sequences * depth) as u32).map(|at| SlotWrite {
-        row: at % 251,
-        page: at / PAGE_TOKENS as u32,
-        slot: at % PAGE_TOKENS as u32,
-    });
-    let pool = PoolBatch { writes: slots.collect(), ..PoolBatch::default() };
     let (mut cache, mut qkv) =
         (cpu.cache(heads, tables.len()).unwrap(), cpu.upload(&random(256, width)).unwrap());
     let transform = HeadTransform { heads, query_norm: None, key_norm: None, value_norm: None, angles: None };
-    cpu.rope_and_store(&mut qkv, &transform, Some((&mut cache, &pool))).unwrap();
+    for first_page in tables.iter().step_by(256 / PAGE_TOKENS) {
+        let write = |row: u32| SlotWrite {
+            row,
+            page: first_page + row / PAGE_TOKENS as u32,
+            slot: row % PAGE_TOKENS as u32,
+        };
+        let pool = PoolBatch { writes: (0..256).map(write).collect(), ..PoolBatch::default() };
+        cpu.rope_and_store(&mut qkv, &transform, Some((&mut cache, &pool))).unwrap();
+    }
 
     let row = |sequence: usize, position: usize| Row {
         token: 0,
@@ -60,13 +62,57 @@ fn attention(criterion: &mut Criterion) {
     for (name, rows) in [("prefill", prefill), ("decode", decode)] {
         let keys: usize = rows.iter().map(|row| row.visible(None).len()).sum();
         let attention = Attention { heads, scale: 0.125, window: None, rows: &rows, tables: &tables };
-        let mut out = cpu.empty().unwrap();
+        let mut out = cpu.empty_operand().unwrap();
         group.sample_size(10).throughput(Throughput::Elements((4 * keys * heads.query_width()) as u64));
         group.bench_function(name, |bencher| {
-            bencher.iter(|| cpu.enter(|| cpu.attend(&qkv, &cache, &attention, &mut out)).unwrap())
+            bencher.iter(|| cpu.attend(&qkv, &cache, &attention, &mut out).unwrap())
         });
     }
 }
 
-criterion_group!(benches, linear, attention);
+/// An element is a draw.
+fn sampler(criterion: &mut Criterion) {
+    let (cpu, rows, vocabulary) = (cpu(), 16, 100_352);
+    let logits = cpu.upload(&(random(rows, vocabulary) * 3.0).unwrap()).unwrap();
+    let mask: Vec<u32> = (0..vocabulary as u32 / 32).map(|word| word.wrapping_mul(0x9e37_79b9)).collect();
+    let warm = Sampling { temperature: 0.7, ..Sampling::GREEDY };
+    let mut group = criterion.benchmark_group("sampler");
+    group.sample_size(10).throughput(Throughput::Elements(rows as u64));
+    for (name, sampling, allowed) in [
+        ("greedy", Sampling::GREEDY, None),
+        ("masked", Sampling::GREEDY, Some(mask.as_slice())),
+        ("temperature", warm, None),
+        ("top-k", Sampling { top_k: Some(40), ..warm }, None),
+        ("top-p", Sampling { top_p: 0.9, ..warm }, None),
+    ] {
+        let draws = vec![Draw { sampling, uniform: 0.6, allowed }; rows];
+        group.bench_function(name, |bencher| bencher.iter(|| cpu.sample(&logits, &draws).unwrap()));
+    }
+}
+
+/// A short parallel loop after a short serial stretch, as in a decode step.
+fn dispatch(criterion: &mut Criterion) {
+    let threads = rayon::current_num_threads();
+    let (crew, pieces) = (Crew::new(threads).unwrap(), 4 * threads);
+    let work = |_: usize| (0..4000).for_each(|step| _ = black_box(step));
+    let mut group = criterion.benchmark_group("dispatch");
+    group.sample_size(10).bench_function("crew", |bencher| {
+        bencher.iter(|| {
+            work(0);
+            crew.run(pieces, &work);
+        });
+    });
+    // From inside its pool, where rayon is quickest.
+    group.bench_function("rayon", |bencher| {
+        bencher.iter_custom(|count| {
+            let round = |_| {
+                work(0);
+                (0..pieces).into_par_iter().with_max_len(1).for_each(work);
+            };
+            rayon::scope(|_| common::time(|| (0..count).for_each(round)))
+        });
+    });
+}
+
+criterion_group!(benches, linear, attention, sampler, dispatch);
 criterion_main!(benches);

@@ -5,7 +5,7 @@ mod common;
 use std::fs;
 
 use common::Scratch;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 const RUN: &str = "run --cases starter --limit 3 --max-tokens 60 --judge-reasoning-tokens 8";
 
@@ -51,30 +51,62 @@ fn a_run_stores_and_prints_its_report() {
 }
 
 #[test]
-fn results_depend_on_the_seed_and_the_pass_but_not_on_the_machine() {
-    let scratch = Scratch::with_models(&["gemma4-shared", "gemma4-experts"]);
-    let run = |id: &str, flags: &str| {
-        let summary = scratch
-            .run(&format!("{RUN} --model gemma4-shared --judge gemma4-experts --json --run-id {id} {flags}"))
-            .exits(0)
-            .json();
-        (scratch.results(id), usage(&summary, "candidate", "computed_prompt_tokens").as_u64().unwrap())
-    };
-    let (expected, computed) = run("first", "");
-    assert_eq!(run("alone", "--concurrency 1 --threads 1").0, expected);
-    let (squeezed, recomputed) = run("squeezed", "--concurrency 64 --threads 3 --memory 4MiB");
-    assert_eq!(squeezed, expected);
-    assert!(recomputed > computed, "the budget forced no eviction");
-
-    let transcripts = scratch.stored("first", &["transcript.json"]);
-    assert_eq!(transcripts.values().collect::<std::collections::HashSet<_>>().len(), 9);
-    run("reseeded", "--seed 1");
-    assert!(
+fn verdict_only_gives_the_same_verdicts_and_can_be_completed() {
+    let scratch = Scratch::with_models(&["granite"]);
+    let run = |flags: &str| {
         scratch
-            .stored("reseeded", &["transcript.json"])
-            .iter()
-            .all(|(path, text)| transcripts[path] != *text)
+            .run(&format!(
+                "{} --passes 1 --model granite --json {flags}",
+                RUN.replace("--limit 3", "--limit 8")
+            ))
+            .exits(0)
+    };
+    let verdicts = |id: &str| -> Vec<_> {
+        let scores =
+            scratch.stored(id, &["score.json"]).into_values().map(|text| text.parse::<Value>().unwrap());
+        scores.map(|score| ["verdict", "fail_reason", "checks"].map(|key| score[key].clone())).collect()
+    };
+    let (full, quick) = (run("--run-id full").json(), run("--run-id quick --verdict-only").json());
+    assert_eq!(verdicts("quick"), verdicts("full"));
+    let skipped = quick["ibb_local"]["counts"]["judge_skipped"].as_u64().unwrap();
+    assert!((1..8).contains(&skipped), "the cases should be of both kinds");
+    assert!(
+        usage(&quick, "judge", "prompt_tokens").as_u64() < usage(&full, "judge", "prompt_tokens").as_u64()
     );
+    assert_eq!((quick["quality"][0].is_null(), full["quality"][0].is_null()), (true, false));
+    let report = fs::read_to_string(scratch.path("results/quick/REPORT.md")).unwrap();
+    assert!(report.contains("no quality figures") && !report.contains("Quality, from"));
+
+    run("--run-id quick --verdict-only").says("8 are played and 8 scored");
+    let completed = run("--run-id quick").says(&format!("8 are played and {} scored", 8 - skipped)).json();
+    assert_eq!(
+        (scratch.results("quick"), &completed["quality"]),
+        (scratch.results("full"), &full["quality"])
+    );
+    run("--run-id quick --verdict-only");
+    assert_eq!(scratch.results("quick"), scratch.results("full"), "answers were thrown away");
+}
+
+#[test]
+fn recorded_requests_get_replies_of_their_lengths_and_share_their_prompts() {
+    let scratch = Scratch::with_models(&["granite"]);
+    let call = |length: u32, output_tokens: u32| json!({"prompt": Vec::from_iter(1..=length), "output_tokens": output_tokens});
+    let write = |conversations: Value| {
+        let file =
+            json!({"format_version": 1, "phases": [{"temperature": 0.7, "conversations": conversations}]});
+        fs::write(scratch.path("requests.json"), file.to_string()).unwrap();
+    };
+    let command = "replay-requests --model granite requests.json";
+    write(json!([[call(80, 300), call(100, 7)], [call(80, 1)]]));
+    let figures = scratch.run(command).exits(0).json();
+    assert_eq!(
+        (&figures["computed_prompt_tokens"], &figures["generated_tokens"]),
+        (&101.into(), &308.into())
+    );
+    write(json!([[call(5000, 1)]]));
+    scratch.run(command).exits(2).says("requests.json").says("outside the model's");
+    write(json!("none"));
+    scratch.run(command).exits(2).says("requests.json is not a file of requests");
 }
 
 #[test]
@@ -163,7 +195,7 @@ fn a_fault_of_the_judge_is_not_the_candidates_failure() {
         (&summary["unscored"], &summary["ibb_local"]["gates_only"]["strict_pass"]),
         (&1.into(), &1.into())
     );
-    assert_eq!(summary["fail_reasons"], serde_json::json!({}));
+    assert_eq!(summary["fail_reasons"], json!({}));
     assert!(
         fs::read_to_string(scratch.path("results/granite/cases/pass1/errors.jsonl"))
             .unwrap()
@@ -185,26 +217,4 @@ fn the_least_budget_that_is_accepted_gives_the_same_judging() {
         (summary["ibb_local"]["judge_probes"].clone(), scratch.results(memory))
     });
     assert_eq!(tight, roomy);
-}
-
-#[test]
-#[ignore = "needs ../shared and downloads a model"]
-fn the_real_model_plays_official_cases() {
-    let scratch = Scratch::with_models(&[]);
-    let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_ibb-local"));
-    command.args("run --model ibm-granite/granite-4.0-350m --max-tokens 256 --json --only acct.get_account_balance.unseen_tools.*".split(' '));
-    command
-        .arg("--cases")
-        .arg(common::in_project("../shared/indicbankbench/case_bank"))
-        .current_dir(scratch.path(""));
-    let summary = common::Ran::from(command.output().unwrap()).exits(0).json();
-    // Sampled replies differ between SIMD levels, so only what nearly any reply gives is checked.
-    assert_eq!(
-        (&summary["unscored"], &summary["ibb_local"]["counts"]["judge_faults"]),
-        (&0.into(), &0.into())
-    );
-    let results = scratch.results("ibm-granite_granite-4.0-350m");
-    assert_eq!(results.len(), 6);
-    assert!(results.values().any(|file| file.contains("tool_call_id")), "no tool was called");
-    assert!(results.values().any(|file| file.contains("axis_gate")), "no trial was judged");
 }

@@ -62,8 +62,7 @@ pub struct Attention<'a> {
 
 /// A mixture of gated feed-forward experts.
 pub struct Experts<B: Backend> {
-    /// Per expert, the gate's rows and then the up projection's.
-    pub gate_up: Vec<B::Matrix>,
+    pub gate_up: Vec<B::GatedMatrix>,
     pub down: Vec<B::Matrix>,
     /// Per expert, a factor on its routing weight.
     pub scales: Vec<f32>,
@@ -76,44 +75,68 @@ pub struct Experts<B: Backend> {
 pub trait Backend: Send + Sync + Sized + 'static {
     /// Activations: one row a token.
     type Rows: Send + Sync;
+    /// Activations in the form that products read, which may be rounded to bf16. The operation
+    /// before a product writes this form itself.
+    type Operand: Send + Sync;
     /// Weights, `[outputs, inputs]`.
     type Matrix: Send + Sync;
+    /// A gate's weights and an up projection's.
+    type GatedMatrix: Send + Sync;
     type Vector: Send + Sync;
     /// One layer's pages of keys and values.
     type Cache: Send + Sync;
 
-    /// Runs a sequence of operations on the backend's threads.
-    fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T;
-
     fn matrix(&self, weights: &Tensor) -> Result<Self::Matrix>;
+    fn gated_matrix(&self, gate_then_up: &Tensor) -> Result<Self::GatedMatrix>;
     fn vector(&self, values: &Tensor) -> Result<Self::Vector>;
     fn cache(&self, heads: Heads, pages: usize) -> Result<Self::Cache>;
     fn empty(&self) -> Result<Self::Rows>;
+    fn empty_operand(&self) -> Result<Self::Operand>;
     fn upload(&self, values: &Tensor) -> Result<Self::Rows>;
     fn download(&self, x: &Self::Rows) -> Result<Vec<Vec<f32>>>;
 
     /// Looks up each row's token and multiplies by `scale`.
     fn embed(&self, table: &Self::Matrix, rows: &[Row], scale: f32, out: &mut Self::Rows) -> Result<()>;
 
+    /// `out = x`, or its norm.
+    fn operand(&self, x: &Self::Rows, norm: Option<&Norm<Self>>, out: &mut Self::Operand) -> Result<()>;
+
     /// `out = x · weightsᵀ`.
-    fn linear(&self, x: &Self::Rows, weights: &Self::Matrix, out: &mut Self::Rows) -> Result<()>;
+    fn linear(&self, x: &Self::Operand, weights: &Self::Matrix, out: &mut Self::Rows) -> Result<()>;
 
-    fn norm(&self, x: &Self::Rows, norm: &Norm<Self>, out: &mut Self::Rows) -> Result<()>;
+    /// `sum += factor · x · weightsᵀ`.
+    fn linear_add(
+        &self,
+        x: &Self::Operand,
+        weights: &Self::Matrix,
+        factor: f32,
+        sum: &mut Self::Rows,
+    ) -> Result<()>;
 
-    /// `x += factor · y`.
-    fn add(&self, x: &mut Self::Rows, factor: f32, y: &Self::Rows) -> Result<()>;
+    /// `out = activation(x · gateᵀ) · (x · upᵀ)`.
+    fn linear_gated(
+        &self,
+        x: &Self::Operand,
+        weights: &Self::GatedMatrix,
+        activation: Activation,
+        out: &mut Self::Operand,
+    ) -> Result<()>;
+
+    fn norm(&self, x: &mut Self::Rows, norm: &Norm<Self>) -> Result<()>;
+
+    /// `x += factor · y`, or the norm of `y`.
+    fn add(&self, x: &mut Self::Rows, factor: f32, y: &Self::Rows, norm: Option<&Norm<Self>>) -> Result<()>;
 
     /// `x *= factor`, then `x = cap · tanh(x / cap)` if there is a cap.
     fn scale(&self, x: &mut Self::Rows, factor: f32, cap: Option<f32>) -> Result<()>;
 
-    /// `out = activation(gate[.., ..width]) · up[.., up_start..up_start + width]`.
+    /// `out = activation(gate) · up`, with the columns of `up` that start at the given one.
     fn gated(
         &self,
         activation: Activation,
         gate: &Self::Rows,
         up: (&Self::Rows, usize),
-        width: usize,
-        out: &mut Self::Rows,
+        out: &mut Self::Operand,
     ) -> Result<()>;
 
     fn select(&self, x: &Self::Rows, indices: &[u32], out: &mut Self::Rows) -> Result<()>;
@@ -136,14 +159,14 @@ pub trait Backend: Send + Sync + Sized + 'static {
         qkv: &Self::Rows,
         cache: &Self::Cache,
         attention: &Attention,
-        out: &mut Self::Rows,
+        out: &mut Self::Operand,
     ) -> Result<()>;
 
     /// Sends each row to the experts with the highest `router` logits, and sums their outputs
     /// by the softmax of those logits.
     fn experts(
         &self,
-        x: &Self::Rows,
+        x: &Self::Operand,
         router: &Self::Rows,
         experts: &Experts<Self>,
         out: &mut Self::Rows,

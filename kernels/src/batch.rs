@@ -49,6 +49,7 @@ pub struct PageCopy {
 pub struct PoolBatch {
     /// The sequences' page tables, end to end. Entries left of a window are never read.
     pub tables: Vec<u32>,
+    /// By row, ascending.
     pub writes: Vec<SlotWrite>,
     pub copies: Vec<PageCopy>,
 }

@@ -14,6 +14,6 @@ mod sampling;
 pub use backend::{Activation, Attention, Backend, Experts, HeadTransform, Heads, Norm};
 pub use batch::{Batch, PAGE_TOKENS, PageCopy, PoolBatch, Row, SlotWrite};
 pub use checkpoint::Checkpoint;
-pub use cpu::{Cpu, Level};
+pub use cpu::{Ceilings, Cpu, Crew, Level};
 pub use portable::Portable;
 pub use sampling::{Draw, Sampling};

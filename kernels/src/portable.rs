@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use candle_core::{D, DType, Device, Tensor};
 
-use crate::routing::route;
+use crate::routing::Routing;
 use crate::sampling::{NONE_ALLOWED, NOT_FINITE};
 use crate::{
     Activation, Attention, Backend, Draw, Experts, HeadTransform, Heads, Norm, PAGE_TOKENS, PoolBatch, Row,
@@ -63,7 +63,8 @@ impl Portable {
     }
 }
 
-fn normalised(x: &Tensor, norm: &Norm<Portable>) -> Result<Tensor> {
+fn normalised(x: &Tensor, norm: Option<&Norm<Portable>>) -> Result<Tensor> {
+    let Some(norm) = norm else { return Ok(x.clone()) };
     let runs = x.reshape(((), norm.width))?;
     let root_mean_square = (runs.sqr()?.mean_keepdim(1)? + f64::from(norm.epsilon))?.sqrt()?;
     Ok(runs.broadcast_div(&root_mean_square)?.broadcast_mul(&norm.weight)?.reshape(x.shape())?)
@@ -112,17 +113,19 @@ fn draw_token(logits: &[f32], draw: &Draw) -> Result<u32> {
 
 impl Backend for Portable {
     type Rows = Tensor;
+    type Operand = Tensor;
     type Matrix = Tensor;
+    type GatedMatrix = Tensor;
     type Vector = Tensor;
     /// `[pages × slots, keys and then values]`.
     type Cache = Tensor;
 
-    fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
-        work()
-    }
-
     fn matrix(&self, weights: &Tensor) -> Result<Tensor> {
         self.upload(weights)
+    }
+
+    fn gated_matrix(&self, gate_then_up: &Tensor) -> Result<Tensor> {
+        self.upload(gate_then_up)
     }
 
     fn vector(&self, values: &Tensor) -> Result<Tensor> {
@@ -135,6 +138,10 @@ impl Backend for Portable {
 
     fn empty(&self) -> Result<Tensor> {
         Ok(Tensor::zeros((0, 0), DType::F32, &self.device)?)
+    }
+
+    fn empty_operand(&self) -> Result<Tensor> {
+        self.empty()
     }
 
     fn upload(&self, values: &Tensor) -> Result<Tensor> {
@@ -151,18 +158,38 @@ impl Backend for Portable {
         Ok(())
     }
 
+    fn operand(&self, x: &Tensor, norm: Option<&Norm<Self>>, out: &mut Tensor) -> Result<()> {
+        *out = normalised(x, norm)?;
+        Ok(())
+    }
+
     fn linear(&self, x: &Tensor, weights: &Tensor, out: &mut Tensor) -> Result<()> {
         *out = x.matmul(&weights.t()?)?;
         Ok(())
     }
 
-    fn norm(&self, x: &Tensor, norm: &Norm<Self>, out: &mut Tensor) -> Result<()> {
-        *out = normalised(x, norm)?;
+    fn linear_add(&self, x: &Tensor, weights: &Tensor, factor: f32, sum: &mut Tensor) -> Result<()> {
+        self.add(sum, factor, &x.matmul(&weights.t()?)?, None)
+    }
+
+    fn linear_gated(
+        &self,
+        x: &Tensor,
+        weights: &Tensor,
+        activation: Activation,
+        out: &mut Tensor,
+    ) -> Result<()> {
+        let gate_up = x.matmul(&weights.t()?)?.chunk(2, 1)?;
+        self.gated(activation, &gate_up[0], (&gate_up[1], 0), out)
+    }
+
+    fn norm(&self, x: &mut Tensor, norm: &Norm<Self>) -> Result<()> {
+        *x = normalised(x, Some(norm))?;
         Ok(())
     }
 
-    fn add(&self, x: &mut Tensor, factor: f32, y: &Tensor) -> Result<()> {
-        *x = (&*x + (y * f64::from(factor))?)?;
+    fn add(&self, x: &mut Tensor, factor: f32, y: &Tensor, norm: Option<&Norm<Self>>) -> Result<()> {
+        *x = (&*x + (normalised(y, norm)? * f64::from(factor))?)?;
         Ok(())
     }
 
@@ -179,10 +206,9 @@ impl Backend for Portable {
         activation: Activation,
         gate: &Tensor,
         (up, up_start): (&Tensor, usize),
-        width: usize,
         out: &mut Tensor,
     ) -> Result<()> {
-        *out = (activated(activation, &gate.narrow(1, 0, width)?)? * up.narrow(1, up_start, width)?)?;
+        *out = (activated(activation, gate)? * up.narrow(1, up_start, gate.dim(1)?)?)?;
         Ok(())
     }
 
@@ -207,7 +233,7 @@ impl Backend for Portable {
         let heads = transform.heads;
         let part = |start, width, norm: Option<&Norm<Self>>, angles: Option<&Tensor>| {
             let part = qkv.narrow(1, start, width)?.contiguous()?;
-            let part = norm.map_or(Ok(part.clone()), |norm| normalised(&part, norm))?;
+            let part = normalised(&part, norm)?;
             angles.map_or(Ok(part.clone()), |angles| rotated(&part, angles, heads.size))
         };
         let queries = part(0, heads.query_width(), transform.query_norm, transform.angles)?;
@@ -251,13 +277,20 @@ impl Backend for Portable {
 
     fn experts(&self, x: &Tensor, router: &Tensor, experts: &Experts<Self>, out: &mut Tensor) -> Result<()> {
         let router = self.download(router)?;
-        let shares = route(router.iter().map(Vec::as_slice), experts.chosen, &experts.scales);
+        let mut routing = Routing::default();
+        routing.route(router.iter().map(Vec::as_slice), experts.chosen, &experts.scales);
         *out = x.zeros_like()?;
-        for (expert, share) in shares.iter().enumerate().filter(|(_, share)| !share.rows.is_empty()) {
-            let rows = self.indices(share.rows.iter().copied())?;
-            let gate_up = x.index_select(&rows, 0)?.matmul(&experts.gate_up[expert].t()?)?.chunk(2, 1)?;
-            let inner = (activated(experts.activation, &gate_up[0])? * &gate_up[1])?;
-            let weights = Tensor::new(share.weights.as_slice(), &self.device)?.unsqueeze(1)?;
+        for share in &routing.shares {
+            let (expert, picks) = (share.expert, &routing.picks[share.picks.clone()]);
+            let (rows, mut inner) = (self.indices(picks.iter().map(|pick| pick.row as u32))?, self.empty()?);
+            self.linear_gated(
+                &x.index_select(&rows, 0)?,
+                &experts.gate_up[expert],
+                experts.activation,
+                &mut inner,
+            )?;
+            let weights =
+                Tensor::from_iter(picks.iter().map(|pick| pick.weight), &self.device)?.unsqueeze(1)?;
             *out =
                 out.index_add(&rows, &inner.matmul(&experts.down[expert].t()?)?.broadcast_mul(&weights)?, 0)?;
         }

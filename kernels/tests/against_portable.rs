@@ -38,41 +38,70 @@ macro_rules! assert_agrees {
     ($operation:ident($($argument:expr),*), $exact:expr, $rounded:expr) => {
         let expected = $operation(&Portable::new(Device::Cpu), $($argument),*).unwrap();
         for (level, cpu) in cpus(3) {
-            let error = error(&cpu.enter(|| $operation(&cpu, $($argument),*)).unwrap(), &expected);
+            let error = error(&$operation(&cpu, $($argument),*).unwrap(), &expected);
             let tolerance = if level.rounds_activations() { $rounded } else { $exact };
             assert!(error < tolerance, "{} is off by {error} on {:?}", level.name(), ($($argument,)*));
         }
     };
 }
 
-fn linear<B: Backend>(backend: &B, x: &Tensor, weights: &Tensor) -> Result<Output> {
+fn operand<B: Backend>(backend: &B, x: &Tensor) -> Result<B::Operand> {
+    let mut operand = backend.empty_operand()?;
+    backend.operand(&backend.upload(x)?, None, &mut operand)?;
+    Ok(operand)
+}
+
+/// An operand's values, through a product with the identity.
+fn read<B: Backend>(backend: &B, x: &B::Operand, width: usize) -> Result<Output> {
     let mut out = backend.empty()?;
-    backend.linear(&backend.upload(x)?, &backend.matrix(weights)?, &mut out)?;
+    backend.linear(x, &backend.matrix(&Tensor::eye(width, DType::F32, &Device::Cpu)?)?, &mut out)?;
     backend.download(&out)
+}
+
+/// The product, and then a share of it added again.
+fn linear<B: Backend>(backend: &B, x: &Tensor, weights: &Tensor) -> Result<Output> {
+    let (x, weights, mut out) = (operand(backend, x)?, backend.matrix(weights)?, backend.empty()?);
+    backend.linear(&x, &weights, &mut out)?;
+    backend.linear_add(&x, &weights, 0.3, &mut out)?;
+    backend.download(&out)
+}
+
+fn linear_gated<B: Backend>(backend: &B, x: &Tensor, weights: &Tensor) -> Result<Output> {
+    let mut out = backend.empty_operand()?;
+    backend.linear_gated(
+        &operand(backend, x)?,
+        &backend.gated_matrix(weights)?,
+        Activation::Silu,
+        &mut out,
+    )?;
+    read(backend, &out, weights.dim(0)? / 2)
 }
 
 #[test]
 fn linear_agrees_on_ragged_shapes() {
     for (rows, inputs, outputs) in
-        [(1, 2, 1), (2, 64, 48), (3, 70, 83), (4, 514, 16), (5, 1100, 130), (13, 256, 333), (140, 520, 70)]
+        [(1, 2, 1), (2, 64, 48), (3, 70, 83), (4, 514, 16), (5, 1100, 130), (13, 256, 333), (290, 4200, 70)]
     {
         let (x, weights) = (random(1, rows, inputs), random(2, outputs, inputs));
         assert_agrees!(linear(&x, &weights), 1e-5);
+        let gate_then_up = random(3, 2 * outputs.next_multiple_of(2), inputs);
+        assert_agrees!(linear_gated(&x, &gate_then_up), 1e-5, 4e-3);
     }
 }
 
 #[test]
 fn a_linear_row_has_the_same_bits_in_any_batch_on_any_threads() {
-    let x = (random(1, 150, 600).to_dtype(DType::F32).unwrap() * 0.37).unwrap();
-    let weights = random(2, 200, 600);
-    for ((_, one), (_, many)) in cpus(1).zip(cpus(7)) {
-        let together = one.enter(|| linear(&one, &x, &weights)).unwrap();
-        for (first, count) in [(0, 1), (7, 2), (20, 5), (100, 17)] {
-            let part = x.narrow(0, first, count).unwrap();
-            assert_eq!(
-                many.enter(|| linear(&many, &part, &weights)).unwrap(),
-                together[first..first + count]
-            );
+    let x = (random(1, 150, 1100).to_dtype(DType::F32).unwrap() * 0.37).unwrap();
+    let weights = random(2, 220, 1100);
+    for product in [linear::<Cpu>, linear_gated::<Cpu>] {
+        for threads in [2, 7, 64] {
+            for ((_, one), (_, many)) in cpus(1).zip(cpus(threads)) {
+                let together = product(&one, &x, &weights).unwrap();
+                for (first, count) in [(0, 1), (7, 2), (20, 5), (100, 17), (30, 80)] {
+                    let part = x.narrow(0, first, count).unwrap();
+                    assert_eq!(product(&many, &part, &weights).unwrap(), together[first..first + count]);
+                }
+            }
         }
     }
 }
@@ -85,34 +114,34 @@ fn rowwise_chain<B: Backend>(backend: &B, activation: Activation, cap: Option<f3
     let rows: Vec<Row> = [36, 0, 17, 17, 5].map(|token| Row { token, position: 0, table: 0 }).into();
     let (mut x, mut y) = (backend.empty()?, backend.empty()?);
     backend.embed(&backend.matrix(&random(1, 37, 84))?, &rows, 1.5, &mut x)?;
-    backend.norm(&x, &norm(backend, 2, 42)?, &mut y)?;
-    backend.add(&mut y, 3.0, &x)?;
-    backend.gated(activation, &y, (&backend.upload(&random(3, 5, 90))?, 11), 50, &mut x)?;
-    backend.scale(&mut x, 0.7, cap)?;
-    backend.select(&x, &[4, 0, 2], &mut y)?;
-    backend.download(&y)
+    backend.select(&x, &[4, 0, 2, 2, 1], &mut y)?;
+    backend.norm(&mut y, &norm(backend, 2, 42)?)?;
+    backend.add(&mut y, 3.0, &x, None)?;
+    backend.add(&mut y, 0.4, &x, Some(&norm(backend, 4, 84)?))?;
+    backend.scale(&mut y, 0.7, cap)?;
+    let (mut gated, mut normed) = (backend.empty_operand()?, backend.empty_operand()?);
+    backend.gated(activation, &y, (&backend.upload(&random(3, 5, 99))?, 11), &mut gated)?;
+    backend.operand(&y, Some(&norm(backend, 5, 84)?), &mut normed)?;
+    Ok([backend.download(&y)?, read(backend, &gated, 84)?, read(backend, &normed, 84)?].concat())
 }
 
 #[test]
 fn rowwise_operations_agree() {
-    assert_agrees!(rowwise_chain(Activation::Silu, None::<f32>), 1e-5);
-    assert_agrees!(rowwise_chain(Activation::GeluTanh, Some(5.0)), 1e-5);
+    assert_agrees!(rowwise_chain(Activation::Silu, None::<f32>), 1e-5, 4e-3);
+    assert_agrees!(rowwise_chain(Activation::GeluTanh, Some(5.0)), 1e-5, 4e-3);
 }
 
 fn experts<B: Backend>(backend: &B, rows: usize) -> Result<Output> {
-    let matrices = |seed: u64, outputs, inputs| {
-        (0..7u64).map(|expert| backend.matrix(&random(seed + expert, outputs, inputs))).collect::<Result<_>>()
-    };
     let experts = Experts {
-        gate_up: matrices(10, 44, 40)?,
-        down: matrices(20, 40, 22)?,
+        gate_up: (10..17).map(|seed| backend.gated_matrix(&random(seed, 44, 40))).collect::<Result<_>>()?,
+        down: (20..27).map(|seed| backend.matrix(&random(seed, 40, 22))).collect::<Result<_>>()?,
         scales: (1..8).map(|expert| expert as f32 / 4.0).collect(),
         chosen: 3,
         activation: Activation::GeluTanh,
     };
     let mut out = backend.empty()?;
     backend.experts(
-        &backend.upload(&random(1, rows, 40))?,
+        &operand(backend, &random(1, rows, 40))?,
         &backend.upload(&random(2, rows, 7))?,
         &experts,
         &mut out,
@@ -126,33 +155,35 @@ fn experts_agree() {
     assert_agrees!(experts(29), 1e-5, 1e-2);
 }
 
-const TRUNK_TOKENS: u32 = 200;
-const FORK_AT: u32 = 150;
+const TRUNK_TOKENS: u32 = 1100;
+const FORK_AT: u32 = 1010;
+const ALL_ROWS: usize = TRUNK_TOKENS as usize + 30;
 
-/// A sequence of 200 tokens and a fork of it at 150, `step_rows` rows at a time, in scattered pages.
+/// A sequence over three segments and a fork of it, `step_rows` rows at a time, in scattered pages.
 fn attention<B: Backend>(
     backend: &B,
     heads: Heads,
     window: Option<usize>,
     step_rows: usize,
 ) -> Result<Output> {
-    let tables = vec![4, 1, 5, 2, 4, 1, 0];
+    let trunk_pages: Vec<u32> = (0..18).map(|block| block * 7 % 18).collect();
+    let tables = [&trunk_pages[..], &trunk_pages[..15], &[19, 18]].concat();
     let trunk = (0..TRUNK_TOKENS).map(|position| Row { token: 0, position, table: 0 });
-    let fork = (FORK_AT..FORK_AT + 9).map(|position| Row { token: 0, position, table: 4 });
+    let fork = (FORK_AT..FORK_AT + 30).map(|position| Row { token: 0, position, table: 18 });
     let rows: Vec<Row> = trunk.chain(fork).collect();
     let qkv = random(1, rows.len(), heads.query_width() + 2 * heads.key_width());
     let frequencies = backend.vector(&random(2, 1, heads.size / 2).flatten_all()?)?;
     let norms = [norm(backend, 3, heads.size)?, norm(backend, 4, heads.size)?, norm(backend, 5, heads.size)?];
-    let mut cache = backend.cache(heads, 6)?;
-    let (mut angles, mut out, mut output) = (backend.empty()?, backend.empty()?, Vec::new());
+    let mut cache = backend.cache(heads, 20)?;
+    let (mut angles, mut out, mut output) = (backend.empty()?, backend.empty_operand()?, Vec::new());
     for (step, rows) in rows.chunks(step_rows).enumerate() {
         let mut pool = PoolBatch::default();
         for (index, row) in rows.iter().enumerate() {
             let page = row.page(&tables, row.position as usize / PAGE_TOKENS) as u32;
             let slot = row.position % PAGE_TOKENS as u32;
             pool.writes.push(SlotWrite { row: index as u32, page, slot });
-            if (row.table, row.position) == (4, FORK_AT) {
-                pool.copies.push(PageCopy { from: 5, to: page, slots: 0..slot as usize });
+            if (row.table, row.position) == (18, FORK_AT) {
+                pool.copies.push(PageCopy { from: trunk_pages[15], to: page, slots: 0..slot as usize });
             }
         }
         let mut qkv = backend.upload(&qkv.narrow(0, step * step_rows, rows.len())?)?;
@@ -162,7 +193,7 @@ fn attention<B: Backend>(
         backend.rope_and_store(&mut qkv, &transform, Some((&mut cache, &pool)))?;
         let scale = (heads.size as f32).powf(-0.5);
         backend.attend(&qkv, &cache, &Attention { heads, scale, window, rows, tables: &tables }, &mut out)?;
-        output.extend(backend.download(&out)?);
+        output.extend(read(backend, &out, heads.query_width())?);
     }
     Ok(output)
 }
@@ -172,23 +203,23 @@ fn attention_agrees_across_heads_windows_and_forks() {
     for (query, key_value, size, window) in [
         (4, 4, 16, None),
         (9, 3, 64, None),
-        (8, 1, 80, Some(70)),
-        (2, 1, 512, Some(1)),
+        (4, 1, 80, Some(600)),
+        (1, 1, 512, Some(1)),
         (4, 2, 128, Some(64)),
     ] {
         // The CPU backend stores keys and values in bf16.
-        assert_agrees!(attention(Heads { query, key_value, size }, window, 209), 6e-3, 1e-2);
+        assert_agrees!(attention(Heads { query, key_value, size }, window, ALL_ROWS), 6e-3, 1e-2);
     }
 }
 
 #[test]
 fn attention_has_the_same_bits_in_prefill_and_decode_on_any_threads() {
-    let heads = Heads { query: 6, key_value: 2, size: 64 };
-    for window in [None, Some(70)] {
+    let heads = Heads { query: 2, key_value: 1, size: 64 };
+    for window in [None, Some(600)] {
         for ((_, one), (_, many)) in cpus(1).zip(cpus(5)) {
-            let at_once = one.enter(|| attention(&one, heads, window, 209)).unwrap();
+            let at_once = attention(&one, heads, window, ALL_ROWS).unwrap();
             for step_rows in [1, 37] {
-                assert_eq!(many.enter(|| attention(&many, heads, window, step_rows)).unwrap(), at_once);
+                assert_eq!(attention(&many, heads, window, step_rows).unwrap(), at_once);
             }
         }
     }

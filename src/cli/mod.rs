@@ -1,6 +1,7 @@
 //! The command line: flags to settings, results to stdout, errors to exit codes.
 
 mod inspect;
+mod replay_requests;
 mod run;
 mod smoke;
 mod values;
@@ -28,6 +29,9 @@ enum Command {
     /// Show what a model is sent
     #[command(subcommand)]
     Inspect(inspect::Subject),
+    /// Time recorded requests, for scripts/peer-bench
+    #[command(hide = true)]
+    ReplayRequests(replay_requests::Arguments),
 }
 
 #[derive(clap::Args)]
@@ -51,6 +55,7 @@ pub fn main() -> ExitCode {
         Command::Run(arguments) => run::execute(*arguments),
         Command::Smoke(arguments) => smoke::execute(arguments),
         Command::Inspect(subject) => inspect::execute(subject),
+        Command::ReplayRequests(arguments) => replay_requests::execute(arguments),
     };
     outcome.unwrap_or_else(|failure| {
         let (error, code) = match failure {

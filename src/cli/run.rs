@@ -62,6 +62,9 @@ pub struct Arguments {
     /// Close the judge's reasoning after N tokens
     #[arg(long, value_name = "N", default_value_t = 4096, help_heading = "Judge")]
     judge_reasoning_tokens: usize,
+    /// Skip the judge where a gate has already failed the trial: the same verdicts, no quality figures
+    #[arg(long, help_heading = "Judge")]
+    verdict_only: bool,
 
     /// The most trials in play at once [default: what the KV budget allows]
     #[arg(long, value_name = "N", value_parser = values::positive, help_heading = "Machine")]
@@ -106,6 +109,7 @@ pub fn execute(arguments: Arguments) -> Result<ExitCode, Failure> {
         context: arguments.context,
         judge_prompt: arguments.judge_prompt,
         judge_reasoning_tokens: arguments.judge_reasoning_tokens,
+        verdict_only: arguments.verdict_only,
         resources: Resources {
             threads: arguments.threads.map(usize::from),
             concurrency: arguments.concurrency,

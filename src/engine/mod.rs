@@ -54,6 +54,10 @@ impl Engine {
         self.scheduler.is_idle()
     }
 
+    pub fn last_step_rows(&self) -> usize {
+        self.batch.rows.len()
+    }
+
     /// The tokens counted since the last call. The engine reads no clock, so `seconds` is zero.
     pub fn take_usage(&mut self) -> Usage {
         std::mem::take(&mut self.scheduler.usage)

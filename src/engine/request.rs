@@ -64,6 +64,9 @@ pub struct Usage {
     /// Rows spent on prompts, and on anything computed again after a preemption.
     pub computed_prompt_tokens: u64,
     pub generated_tokens: u64,
+    /// Times that a running sequence gave up its pages to an older one.
+    #[serde(default)]
+    pub preemptions: u64,
 }
 
 impl Add for Usage {
@@ -75,6 +78,7 @@ impl Add for Usage {
             prompt_tokens: self.prompt_tokens + other.prompt_tokens,
             computed_prompt_tokens: self.computed_prompt_tokens + other.computed_prompt_tokens,
             generated_tokens: self.generated_tokens + other.generated_tokens,
+            preemptions: self.preemptions + other.preemptions,
         }
     }
 }

@@ -19,8 +19,6 @@ pub struct Scheduler {
     /// What each conversation that has started may come back to.
     pins: HashMap<ConversationId, Vec<Pin>>,
     pub usage: Usage,
-    #[cfg(test)]
-    pub preemptions: usize,
 }
 
 impl Scheduler {
@@ -32,8 +30,6 @@ impl Scheduler {
             sequences: Vec::new(),
             pins: HashMap::new(),
             usage: Usage::default(),
-            #[cfg(test)]
-            preemptions: 0,
         }
     }
 
@@ -128,10 +124,7 @@ impl Scheduler {
                 return 0;
             };
             self.suspend(last);
-            #[cfg(test)]
-            {
-                self.preemptions += 1;
-            }
+            self.usage.preemptions += 1;
         }
     }
 

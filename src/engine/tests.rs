@@ -210,8 +210,9 @@ fn any_schedule_gives_the_twins_tokens_and_returns_every_page() {
         let common = [0, 64, 100][rng.random_range(0..3)];
         let talks = talks(&mut rng, 4, common, 1..200);
         let least = play(&mut engine, &pools, talks, rng.random_range(1..14));
-        evicting_runs += usize::from(engine.take_usage().computed_prompt_tokens > least * 11 / 10);
-        preempting_runs += usize::from(engine.scheduler.preemptions > 0);
+        let usage = engine.take_usage();
+        evicting_runs += usize::from(usage.computed_prompt_tokens > least * 11 / 10);
+        preempting_runs += usize::from(usage.preemptions > 0);
         for pool in engine.scheduler.tree().pools() {
             assert_eq!(pool.available(false), pool.size.pages, "seed {seed} leaves pages held or pinned");
         }

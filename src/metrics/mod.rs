@@ -82,7 +82,8 @@ pub fn summarize(run: &Path, meta: &Value) -> Summary {
         unscored: trials(|case| case.unscored).count,
         fail_reasons: fail_reasons(&cases),
         k_distribution: (0..=passes).map(|k| cases_where(&|case| case.passed == k).count).collect(),
-        quality: quality(&cases),
+        // Means over only the trials that passed the gates would flatter the model.
+        quality: if is_verdict_only(meta) { Vec::new() } else { quality(&cases) },
         by_axis: strict_by(&cases, passes, |case| &case.axis),
         by_domain: strict_by(&cases, passes, |case| &case.domain),
         pass_at_k: pass_at_k::percentages(&cases.iter().map(|case| case.passed).collect::<Vec<_>>(), passes),
@@ -92,6 +93,10 @@ pub fn summarize(run: &Path, meta: &Value) -> Summary {
             mean_single_shot: trials(|case| case.passed_gates).rate(),
         },
     }
+}
+
+pub fn is_verdict_only(meta: &Value) -> bool {
+    meta["ibb_local"]["verdict_only"].is_truthy()
 }
 
 impl Share {
@@ -133,8 +138,8 @@ impl Summary {
 
 fn fail_reasons(cases: &[CaseOutcome]) -> IndexMap<String, usize> {
     let mut counts = IndexMap::new();
-    for score in cases.iter().flat_map(|case| &case.scores).filter(|score| score["verdict"] != "PASS") {
-        *counts.entry(score["fail_reason"].as_str().unwrap_or("unknown").to_owned()).or_insert(0) += 1;
+    for reason in cases.iter().flat_map(|case| &case.fail_reasons) {
+        *counts.entry(reason.clone()).or_insert(0) += 1;
     }
     counts.sort_by_key(|_, count| Reverse(*count));
     counts
@@ -142,12 +147,8 @@ fn fail_reasons(cases: &[CaseOutcome]) -> IndexMap<String, usize> {
 
 fn quality(cases: &[CaseOutcome]) -> Vec<Quality> {
     let mut by_metric: BTreeMap<&String, Vec<f64>> = BTreeMap::new();
-    for score in cases.iter().flat_map(|case| &case.scores) {
-        for (metric, value) in score["judge_result"]["sub_scores"].entries() {
-            if let Some(value) = value.as_f64() {
-                by_metric.entry(metric).or_default().push(value);
-            }
-        }
+    for (metric, value) in cases.iter().flat_map(|case| &case.sub_scores) {
+        by_metric.entry(metric).or_default().push(*value);
     }
     let summarize = |(metric, values): (&String, Vec<f64>)| Quality {
         metric: metric.clone(),

@@ -12,7 +12,8 @@ pub(super) struct CaseOutcome {
     pub axis: String,
     pub domain: String,
     /// Of the scored trials, pass by pass.
-    pub scores: Vec<Value>,
+    pub fail_reasons: Vec<String>,
+    pub sub_scores: Vec<(String, f64)>,
     pub passed: usize,
     pub passed_gates: usize,
     pub unscored: usize,
@@ -41,12 +42,19 @@ fn read_case(run: &Path, meta: &Value, case_id: &str, passes: usize) -> CaseOutc
         let mut sources = scores.first().into_iter().chain([&meta["case_meta"][case_id]]);
         sources.find_map(|source| source[key].as_str()).unwrap_or("unknown").to_owned()
     };
+    let failures = scores.iter().filter(|score| score["verdict"] != "PASS");
+    let sub_scores = scores.iter().flat_map(|score| score["judge_result"]["sub_scores"].entries());
     CaseOutcome {
         axis: label("axis"),
         domain: label("domain"),
         passed: scores.iter().filter(|score| score["verdict"] == "PASS").count(),
         passed_gates,
         unscored: passes - scores.len(),
-        scores,
+        fail_reasons: failures
+            .map(|score| score["fail_reason"].as_str().unwrap_or("unknown").to_owned())
+            .collect(),
+        sub_scores: sub_scores
+            .filter_map(|(metric, value)| Some((metric.clone(), value.as_f64()?)))
+            .collect(),
     }
 }

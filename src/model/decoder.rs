@@ -40,11 +40,13 @@ struct State<B: Backend> {
     angles: Vec<B::Rows>,
     layer_inputs: B::Rows,
     residual: B::Rows,
-    normed: B::Rows,
-    /// Queries, keys and values; or a gate and an up projection.
+    normed: B::Operand,
+    /// Queries, keys and values; or a gate, or a router's logits.
     projected: B::Rows,
-    inner: B::Rows,
+    /// What a branch's last product reads.
+    inner: B::Operand,
     branch: B::Rows,
+    spare: B::Rows,
     logits: B::Rows,
 }
 
@@ -75,10 +77,11 @@ impl<B: Backend> Decoder<B> {
             angles: description.ropes.iter().map(|_| backend.empty()).collect::<Result<_>>()?,
             layer_inputs: backend.empty()?,
             residual: backend.empty()?,
-            normed: backend.empty()?,
+            normed: backend.empty_operand()?,
             projected: backend.empty()?,
-            inner: backend.empty()?,
+            inner: backend.empty_operand()?,
             branch: backend.empty()?,
+            spare: backend.empty()?,
             logits: backend.empty()?,
         };
         let network = Network {
@@ -106,12 +109,11 @@ impl<B: Backend> Decoder<B> {
 
 impl<B: Backend> Model for Decoder<B> {
     fn forward(&mut self, batch: &Batch) -> Result<()> {
-        self.network.backend.enter(|| self.network.forward(batch, &mut self.state))
+        self.network.forward(batch, &mut self.state)
     }
 
     fn sample(&mut self, draws: &[Draw]) -> Result<Vec<u32>> {
-        let backend = &self.network.backend;
-        backend.enter(|| backend.sample(&self.state.logits, draws))
+        self.network.backend.sample(&self.state.logits, draws)
     }
 }
 
@@ -135,7 +137,7 @@ impl<B: Backend> Network<B> {
                 backend.scale(&mut state.residual, scalar, None)?;
             }
         }
-        backend.norm(&state.residual, &self.weights.final_norm, &mut state.normed)?;
+        backend.operand(&state.residual, Some(&self.weights.final_norm), &mut state.normed)?;
         backend.linear(
             &state.normed,
             self.weights.head.as_ref().unwrap_or(&self.weights.embedding),
@@ -152,11 +154,11 @@ impl<B: Backend> Network<B> {
             backend.angles(frequencies, &state.rows, angles)?;
         }
         if let Some(inputs) = &self.weights.layer_inputs {
-            backend.linear(&state.residual, &inputs.projection, &mut state.projected)?;
+            backend.operand(&state.residual, None, &mut state.normed)?;
+            backend.linear(&state.normed, &inputs.projection, &mut state.projected)?;
             backend.scale(&mut state.projected, 1.0 / (self.description.hidden as f32).sqrt(), None)?;
-            backend.norm(&state.projected, &inputs.norm, &mut state.layer_inputs)?;
-            backend.embed(&inputs.embedding, &state.rows, self.layer_input_scale, &mut state.projected)?;
-            backend.add(&mut state.layer_inputs, 1.0, &state.projected)?;
+            backend.embed(&inputs.embedding, &state.rows, self.layer_input_scale, &mut state.layer_inputs)?;
+            backend.add(&mut state.layer_inputs, 1.0, &state.projected, Some(&inputs.norm))?;
             backend.scale(&mut state.layer_inputs, FRAC_1_SQRT_2, None)?;
         }
         Ok(())
@@ -171,15 +173,15 @@ impl<B: Backend> Network<B> {
             .chain(&mut state.angles)
             .chain(layer_inputs)
         {
-            self.backend.select(live, &batch.sampled, &mut state.inner)?;
-            swap(live, &mut state.inner);
+            self.backend.select(live, &batch.sampled, &mut state.spare)?;
+            swap(live, &mut state.spare);
         }
         Ok(())
     }
 
     fn project_heads(&self, index: usize, batch: &Batch, state: &mut State<B>) -> Result<()> {
         let (attention, weights) = (&self.description.layers[index].attention, &self.weights.layers[index]);
-        self.backend.norm(&state.residual, &weights.before_attention, &mut state.normed)?;
+        self.backend.operand(&state.residual, Some(&weights.before_attention), &mut state.normed)?;
         self.backend.linear(&state.normed, &weights.qkv, &mut state.projected)?;
         let transform = HeadTransform {
             heads: attention.heads,
@@ -207,39 +209,40 @@ impl<B: Backend> Network<B> {
             tables,
         };
         self.backend.attend(&state.projected, cache, &attention, &mut state.inner)?;
-        self.backend.linear(&state.inner, &weights.attention_out, &mut state.branch)?;
-        self.join_branch(weights.after_attention.as_ref(), state)
+        self.join_branch(&weights.attention_out, weights.after_attention.as_ref(), state)
     }
 
     fn feed_forward(&self, index: usize, state: &mut State<B>) -> Result<()> {
         let (backend, weights) = (&*self.backend, &self.weights.layers[index]);
-        let width = self.description.layers[index].mlp.width;
-        backend.norm(&state.residual, &weights.before_mlp, &mut state.normed)?;
-        backend.linear(&state.normed, &weights.gate_up, &mut state.projected)?;
-        backend.gated(
+        backend.operand(&state.residual, Some(&weights.before_mlp), &mut state.normed)?;
+        backend.linear_gated(
+            &state.normed,
+            &weights.gate_up,
             self.description.activation,
-            &state.projected,
-            (&state.projected, width),
-            width,
             &mut state.inner,
         )?;
+        let Some(mixture) = &weights.mixture else {
+            return self.join_branch(&weights.down, weights.after_mlp.as_ref(), state);
+        };
         backend.linear(&state.inner, &weights.down, &mut state.branch)?;
-        if let Some(mixture) = &weights.mixture {
-            self.add_experts(mixture, state)?;
-        }
-        self.join_branch(weights.after_mlp.as_ref(), state)
+        self.add_experts(mixture, state)?;
+        backend.add(
+            &mut state.residual,
+            self.description.branch_scale,
+            &state.branch,
+            weights.after_mlp.as_ref(),
+        )
     }
 
     /// Turns the dense MLP's branch into the sum of it and the experts', each normed.
     fn add_experts(&self, mixture: &MixtureWeights<B>, state: &mut State<B>) -> Result<()> {
         let backend = &*self.backend;
-        backend.norm(&state.residual, &mixture.before_router, &mut state.normed)?;
+        backend.operand(&state.residual, Some(&mixture.before_router), &mut state.normed)?;
         backend.linear(&state.normed, &mixture.router, &mut state.projected)?;
-        backend.norm(&state.residual, &mixture.before_experts, &mut state.normed)?;
-        backend.experts(&state.normed, &state.projected, &mixture.experts, &mut state.inner)?;
-        backend.norm(&state.branch, &mixture.after_dense, &mut state.normed)?;
-        backend.norm(&state.inner, &mixture.after_experts, &mut state.branch)?;
-        backend.add(&mut state.branch, 1.0, &state.normed)
+        backend.operand(&state.residual, Some(&mixture.before_experts), &mut state.normed)?;
+        backend.experts(&state.normed, &state.projected, &mixture.experts, &mut state.spare)?;
+        backend.norm(&mut state.branch, &mixture.after_dense)?;
+        backend.add(&mut state.branch, 1.0, &state.spare, Some(&mixture.after_experts))
     }
 
     fn gate_in_layer_input(
@@ -252,17 +255,19 @@ impl<B: Backend> Network<B> {
             return Ok(());
         };
         let slice = (&state.layer_inputs, index * width);
-        self.backend.linear(&state.residual, &gate.gate, &mut state.projected)?;
-        self.backend.gated(self.description.activation, &state.projected, slice, width, &mut state.inner)?;
-        self.backend.linear(&state.inner, &gate.projection, &mut state.branch)?;
-        self.join_branch(Some(&gate.norm), state)
+        self.backend.operand(&state.residual, None, &mut state.normed)?;
+        self.backend.linear(&state.normed, &gate.gate, &mut state.projected)?;
+        self.backend.gated(self.description.activation, &state.projected, slice, &mut state.inner)?;
+        self.join_branch(&gate.projection, Some(&gate.norm), state)
     }
 
-    fn join_branch(&self, norm: Option<&Norm<B>>, state: &mut State<B>) -> Result<()> {
-        if let Some(norm) = norm {
-            self.backend.norm(&state.branch, norm, &mut state.normed)?;
-            swap(&mut state.branch, &mut state.normed);
+    /// Adds a branch's last product to the residual.
+    fn join_branch(&self, last: &B::Matrix, norm: Option<&Norm<B>>, state: &mut State<B>) -> Result<()> {
+        let (backend, factor) = (&*self.backend, self.description.branch_scale);
+        if norm.is_none() {
+            return backend.linear_add(&state.inner, last, factor, &mut state.residual);
         }
-        self.backend.add(&mut state.residual, self.description.branch_scale, &state.branch)
+        backend.linear(&state.inner, last, &mut state.branch)?;
+        backend.add(&mut state.residual, factor, &state.branch, norm)
     }
 }

@@ -67,6 +67,7 @@ struct Nothing;
 
 impl Parts for Nothing {
     type Matrix = ();
+    type GatedMatrix = ();
     type Norm = ();
     type Experts = ();
 }
@@ -83,8 +84,12 @@ impl Survey<'_> {
 }
 
 impl Source<Nothing> for Survey<'_> {
-    fn matrix(&mut self, parts: &[(&str, usize)], inputs: usize) -> Result<()> {
-        parts.iter().try_for_each(|&(name, rows)| self.expect(name, &[rows, inputs]))
+    fn matrix(&mut self, parts: &[(String, usize)], inputs: usize) -> Result<()> {
+        parts.iter().try_for_each(|(name, rows)| self.expect(name, &[*rows, inputs]))
+    }
+
+    fn gated_matrix(&mut self, parts: &[(String, usize)], inputs: usize) -> Result<()> {
+        self.matrix(parts, inputs)
     }
 
     fn norm(&mut self, name: Option<&str>, width: usize, _factor: f32) -> Result<()> {
@@ -109,6 +114,7 @@ struct Loader<'a, B> {
 
 impl<B: Backend> Parts for B {
     type Matrix = B::Matrix;
+    type GatedMatrix = B::GatedMatrix;
     type Norm = Norm<B>;
     type Experts = Experts<B>;
 }
@@ -118,17 +124,25 @@ impl<B: Backend> Loader<'_, B> {
         Ok(self.model.tensors.load(name)?.to_dtype(DType::F32)?)
     }
 
-    fn unstack(&self, name: &str) -> Result<Vec<B::Matrix>> {
+    fn stack(&self, parts: &[(String, usize)]) -> Result<Tensor> {
+        let parts =
+            parts.iter().map(|(name, _)| self.model.tensors.load(name)).collect::<Result<Vec<_>>>()?;
+        Ok(Tensor::cat(&parts, 0)?)
+    }
+
+    fn unstack<M>(&self, name: &str, pack: fn(&B, &Tensor) -> Result<M>) -> Result<Vec<M>> {
         let stack = self.model.tensors.load(name)?;
-        (0..stack.dim(0)?).map(|index| self.backend.matrix(&stack.get(index)?)).collect()
+        (0..stack.dim(0)?).map(|index| pack(self.backend, &stack.get(index)?)).collect()
     }
 }
 
 impl<B: Backend> Source<B> for Loader<'_, B> {
-    fn matrix(&mut self, parts: &[(&str, usize)], _inputs: usize) -> Result<B::Matrix> {
-        let parts =
-            parts.iter().map(|(name, _)| self.model.tensors.load(name)).collect::<Result<Vec<_>>>()?;
-        self.backend.matrix(&Tensor::cat(&parts, 0)?)
+    fn matrix(&mut self, parts: &[(String, usize)], _inputs: usize) -> Result<B::Matrix> {
+        self.backend.matrix(&self.stack(parts)?)
+    }
+
+    fn gated_matrix(&mut self, parts: &[(String, usize)], _inputs: usize) -> Result<B::GatedMatrix> {
+        self.backend.gated_matrix(&self.stack(parts)?)
     }
 
     fn norm(&mut self, name: Option<&str>, width: usize, factor: f32) -> Result<Norm<B>> {
@@ -142,8 +156,8 @@ impl<B: Backend> Source<B> for Loader<'_, B> {
 
     fn experts(&mut self, tensors: &ExpertTensors) -> Result<Experts<B>> {
         Ok(Experts {
-            gate_up: self.unstack(&tensors.gate_up.0)?,
-            down: self.unstack(&tensors.down.0)?,
+            gate_up: self.unstack(&tensors.gate_up.0, B::gated_matrix)?,
+            down: self.unstack(&tensors.down.0, B::matrix)?,
             scales: self.floats(&tensors.scales.0)?.to_vec1()?,
             chosen: tensors.chosen,
             activation: self.model.description.activation,

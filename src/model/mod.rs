@@ -18,7 +18,7 @@ pub use description::Description;
 pub use loading::StoredModel;
 
 /// Changes whenever equal inputs may give other bits, so that a resumed run never mixes them.
-pub const ARITHMETIC_VERSION: u32 = 1;
+pub const ARITHMETIC_VERSION: u32 = 2;
 
 /// Reads the config alone, so that a model is refused before its weights are downloaded.
 pub fn describe(files: &ModelFiles) -> Result<Description> {

@@ -8,6 +8,7 @@ use super::description::{Description, KeySource, Layer, Mixture, MlpLayout};
 /// The types that a walk yields.
 pub trait Parts {
     type Matrix;
+    type GatedMatrix;
     type Norm;
     type Experts;
 }
@@ -15,7 +16,9 @@ pub trait Parts {
 /// Names are relative to the decoder's prefix, except for [`HEAD`].
 pub trait Source<P: Parts> {
     /// The named matrices, each with its number of rows, stacked into one.
-    fn matrix(&mut self, parts: &[(&str, usize)], inputs: usize) -> Result<P::Matrix>;
+    fn matrix(&mut self, parts: &[(String, usize)], inputs: usize) -> Result<P::Matrix>;
+    /// Likewise, for a gate's rows and then an up projection's.
+    fn gated_matrix(&mut self, parts: &[(String, usize)], inputs: usize) -> Result<P::GatedMatrix>;
     /// The weight is `factor` times the named vector, or times ones.
     fn norm(&mut self, name: Option<&str>, width: usize, factor: f32) -> Result<P::Norm>;
     fn experts(&mut self, tensors: &ExpertTensors) -> Result<P::Experts>;
@@ -58,7 +61,7 @@ pub struct LayerWeights<P: Parts> {
     pub attention_out: P::Matrix,
     pub after_attention: Option<P::Norm>,
     pub before_mlp: P::Norm,
-    pub gate_up: P::Matrix,
+    pub gate_up: P::GatedMatrix,
     pub down: P::Matrix,
     pub mixture: Option<MixtureWeights<P>>,
     pub after_mlp: Option<P::Norm>,
@@ -92,7 +95,7 @@ impl<P: Parts> Weights<P> {
                 norm: walk.norm("per_layer_projection_norm", width)?,
             })
         });
-        let mut table = |name| walk.source.matrix(&[(name, model.vocabulary)], model.hidden);
+        let mut table = |name: &str| walk.source.matrix(&[(name.to_owned(), model.vocabulary)], model.hidden);
         Ok(Self {
             layer_inputs: layer_inputs.transpose()?,
             embedding: table(EMBEDDING)?,
@@ -119,16 +122,12 @@ impl<P: Parts> Walk<'_, P> {
         format!("{}{tensor}", self.scope)
     }
 
-    fn stacked(&mut self, modules: &[(&str, usize)], inputs: usize) -> Result<P::Matrix> {
-        let names: Vec<_> =
-            modules.iter().map(|(module, _)| self.name(&format!("{module}.weight"))).collect();
-        let parts: Vec<_> =
-            names.iter().zip(modules).map(|(name, (_, rows))| (name.as_str(), *rows)).collect();
-        self.source.matrix(&parts, inputs)
+    fn weights_of(&self, modules: &[(&str, usize)]) -> Vec<(String, usize)> {
+        modules.iter().map(|(module, rows)| (self.name(&format!("{module}.weight")), *rows)).collect()
     }
 
     fn linear(&mut self, module: &str, outputs: usize, inputs: usize) -> Result<P::Matrix> {
-        self.stacked(&[(module, outputs)], inputs)
+        self.source.matrix(&self.weights_of(&[(module, outputs)]), inputs)
     }
 
     fn norm(&mut self, module: &str, width: usize) -> Result<P::Norm> {
@@ -160,14 +159,14 @@ impl<P: Parts> Walk<'_, P> {
         let key_norms = head_norms && layer.attention.owns_cache();
         Ok(LayerWeights {
             before_attention: self.norm("input_layernorm", hidden)?,
-            qkv: self.stacked(qkv, hidden)?,
+            qkv: self.source.matrix(&self.weights_of(qkv), hidden)?,
             query_norm: self.norm_if(head_norms, "self_attn.q_norm", heads.size)?,
             key_norm: self.norm_if(key_norms, "self_attn.k_norm", heads.size)?,
             value_norm: key_norms.then(|| self.source.norm(None, heads.size, 1.0)).transpose()?,
             attention_out: self.linear("self_attn.o_proj", hidden, heads.query_width())?,
             after_attention: self.norm_if(norms_after_branches, "post_attention_layernorm", hidden)?,
             before_mlp: self.norm(before_mlp, hidden)?,
-            gate_up: self.stacked(gate_up, hidden)?,
+            gate_up: self.source.gated_matrix(&self.weights_of(gate_up), hidden)?,
             down: self.linear(down, hidden, width)?,
             mixture: layer.experts.map(|mixture| self.mixture(mixture)).transpose()?,
             after_mlp: self.norm_if(norms_after_branches, "post_feedforward_layernorm", hidden)?,

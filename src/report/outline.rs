@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Context, Scope};
-use crate::metrics::{Share, Summary};
+use crate::metrics::{Share, Summary, is_verdict_only};
 use crate::pyjson::{first_chars, str_of};
 
 pub(super) struct Outline {
@@ -127,6 +127,9 @@ fn caveats(summary: &Summary, context: &Context) -> Vec<String> {
             "The judge got {} of its plain probes wrong. Rely on the gates-only rate, or name a stronger --judge.",
             wrong_probes(context)
         ));
+    }
+    if is_verdict_only(&summary.meta) {
+        caveats.push("With --verdict-only, the judge is not asked about trials that fail a gate, so there are no quality figures.".into());
     }
     if context.self_judged {
         caveats.push("The candidate judged itself.".into());

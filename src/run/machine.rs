@@ -77,6 +77,10 @@ impl Machine {
         })
     }
 
+    pub fn backend_name(&self) -> String {
+        format!("cpu {}", self.level.name())
+    }
+
     fn step_rows(&self) -> usize {
         BASE_STEP_ROWS * self.threads.div_ceil(8).min(4)
     }

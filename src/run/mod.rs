@@ -9,6 +9,7 @@ mod play;
 mod preflight;
 mod progress;
 mod provenance;
+mod recording;
 mod score;
 mod settings;
 mod sizing;
@@ -29,6 +30,7 @@ use manifest::Manifest;
 use phases::Phases;
 use play::Assignment;
 use preflight::{Inputs, Setup};
+pub use recording::resend;
 pub use settings::{Generation, Resources, Settings, SuiteChoice};
 pub use sizing::Shape;
 use trace::Tally;
@@ -84,7 +86,7 @@ pub fn run(settings: &Settings) -> Result<Outcome, Failure> {
 fn assign(setup: &Setup, manifest: &Manifest) -> Vec<Assignment> {
     let mut assignments = Vec::new();
     for case in &setup.inputs.cases {
-        let fingerprints = manifest.fingerprints(case.fingerprint());
+        let fingerprints = manifest.fingerprints(&case.fingerprint);
         for pass in 1..=setup.settings.passes {
             let (play_fingerprint, score_fingerprint) = fingerprints.clone();
             assignments.push(Assignment { case: case.clone(), pass, play_fingerprint, score_fingerprint });
@@ -99,7 +101,7 @@ fn announce(setup: &Setup) {
         setup.inputs.run_id,
         setup.inputs.cases.len(),
         setup.settings.passes,
-        setup.backend_name(),
+        setup.machine.backend_name(),
         setup.machine.threads,
         machine::size_text(setup.for_candidate.cache_bytes),
         setup.for_candidate.concurrency

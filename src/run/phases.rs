@@ -50,15 +50,17 @@ impl<'a> Phases<'a> {
     }
 
     pub fn run(mut self, assignments: &[Assignment]) -> Result<()> {
-        let (setup, folder) = (self.setup, self.folder);
+        let (setup, folder, verdict_only) = (self.setup, self.folder, self.setup.settings.verdict_only);
         let (mut unplayed, mut unscored) = (Vec::new(), Vec::new());
         for assignment in assignments {
             let played = played(folder, assignment);
             if played.is_none() {
                 unplayed.push(assignment);
             }
-            // A trial that failed a gate has a score even after a fault of the judge, but no quality figures.
-            let is_judged = played.is_some_and(|played| !played.judge_trace["faults"].is_truthy());
+            // A trial that failed a gate has a score even without the judge's answer, but no quality figures.
+            let is_judged = played.is_some_and(|Played { judge_trace, .. }| {
+                !judge_trace["faults"].is_truthy() && (verdict_only || !judge_trace["skipped"].is_truthy())
+            });
             if !is_judged
                 || folder.score_fingerprint(assignment.key()).as_ref() != Some(&assignment.score_fingerprint)
             {
@@ -82,14 +84,20 @@ impl<'a> Phases<'a> {
         if self.manifest.judge_probes.is_none() {
             self.try_judge()?;
         }
-        let backend = setup.backend_name();
+        let backend = setup.machine.backend_name();
         let plays =
             unplayed.iter().map(|assignment| Play::new(&setup.candidate, folder, assignment, &backend));
         self.drive(Role::Candidate, Progress::new("Playing", unplayed.len()), plays)?;
 
         unscored.retain(|assignment| played(folder, assignment).is_some());
         let scorings = unscored.iter().filter_map(|assignment| {
-            Some(Scoring::new(&setup.examiner, folder, assignment, played(folder, assignment)?.transcript))
+            Some(Scoring::new(
+                &setup.examiner,
+                folder,
+                assignment,
+                played(folder, assignment)?.transcript,
+                verdict_only,
+            ))
         });
         self.drive(Role::Judge, Progress::new("Judging", unscored.len()), scorings)
     }

@@ -14,12 +14,12 @@ use crate::chat::{Chat, Prompt};
 use crate::engine::{Completion, Finish, Request};
 use crate::pyjson;
 use crate::store::{RunFolder, TrialKey};
-use crate::suite::Case;
+use crate::suite::{Case, Entry};
 use crate::trial::Trial;
 
 /// One pass of one case, with the fingerprints that its files must carry.
 pub struct Assignment {
-    pub case: Arc<Case>,
+    pub case: Arc<Entry>,
     pub pass: usize,
     pub play_fingerprint: String,
     pub score_fingerprint: String,
@@ -60,6 +60,7 @@ pub struct Play<'a> {
     candidate: &'a Candidate<'a>,
     folder: &'a RunFolder,
     assignment: &'a Assignment,
+    case: Arc<Case>,
     trial: Trial,
     trace: PlayTrace,
     started: Instant,
@@ -77,12 +78,14 @@ impl<'a> Play<'a> {
         assignment: &'a Assignment,
         backend: &str,
     ) -> Self {
+        let case = assignment.case.open();
         let trace = PlayTrace { backend: backend.to_owned(), ..PlayTrace::default() };
         Self {
             candidate,
             folder,
             assignment,
-            trial: Trial::new(assignment.case.clone()),
+            trial: Trial::new(case.clone()),
+            case,
             trace,
             started: Instant::now(),
             asked: (0, false),
@@ -108,7 +111,7 @@ impl<'a> Play<'a> {
     fn ask(&mut self) -> Result<Option<Request>, TrialError> {
         let Candidate { chat, generation, limits } = *self.candidate;
         let Some(prompt) =
-            self.candidate.prompt(&self.assignment.case, &self.trial).map_err(error_of("TemplateError"))?
+            self.candidate.prompt(&self.case, &self.trial).map_err(error_of("TemplateError"))?
         else {
             return Ok(None);
         };

@@ -14,13 +14,13 @@ use super::suites::ChosenSuite;
 use crate::engine;
 use crate::judge::Prompts;
 use crate::store::RunFolder;
-use crate::suite::Case;
+use crate::suite::Entry;
 
 /// The files that a run reads.
 pub struct Inputs {
     pub run_id: String,
     pub chosen: ChosenSuite,
-    pub cases: Vec<Arc<Case>>,
+    pub cases: Vec<Arc<Entry>>,
     pub prompts: Prompts,
     pub candidate: Participant,
     /// Absent when the candidate is the judge too.
@@ -46,7 +46,7 @@ impl Inputs {
     pub fn gather(settings: &Settings) -> Result<Self> {
         let chosen = settings.suite.load()?;
         let cases = chosen.suite.select(&settings.only, settings.limit)?;
-        cases.iter().try_for_each(|case| case.check_mocks())?;
+        cases.iter().try_for_each(|case| case.open().check_mocks())?;
         let prompts =
             settings.judge_prompt.as_deref().map_or_else(|| Ok(Prompts::builtin()), Prompts::load)?;
         let candidate = Applicant::open_candidate(&settings.model, settings.context)?;
@@ -108,10 +108,6 @@ impl<'a> Setup<'a> {
         }
         let warnings = warnings(settings, player, playing.oversized);
         Ok(Self { settings, inputs, machine, candidate, examiner, for_candidate, for_judge, warnings })
-    }
-
-    pub fn backend_name(&self) -> String {
-        format!("cpu {}", self.machine.level.name())
     }
 }
 

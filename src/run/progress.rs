@@ -102,6 +102,7 @@ mod tests {
                 prompt_tokens: 4000,
                 computed_prompt_tokens: 1000,
                 generated_tokens: 200,
+                preemptions: 0,
             },
             ended,
         );

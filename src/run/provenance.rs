@@ -6,7 +6,7 @@ use super::manifest::Manifest;
 use super::preflight::Setup;
 use crate::chat::DIALECT;
 use crate::pyjson::{Value, object};
-use crate::suite::{Case, sha256_hex};
+use crate::suite::{Entry, sha256_hex};
 
 /// Changes with any fix to the mocks, the turn loop or the dialect that can alter a transcript.
 const PLAY_RULES_VERSION: usize = 1;
@@ -20,7 +20,7 @@ impl Setup<'_> {
 
     fn reference_keys(&self, started_at: &str) -> Value {
         let Self { settings, inputs, .. } = self;
-        let labels = |case: &Arc<Case>| {
+        let labels = |case: &Arc<Entry>| {
             (
                 case.id.clone(),
                 object! { "axis" => &case.axis, "domain" => &case.domain, "tool" => &case.tool },
@@ -85,10 +85,11 @@ impl Setup<'_> {
             "selection" => object! { "only" => settings.only.clone(), "limit" => settings.limit },
             "candidate_revision" => inputs.candidate.files.commit(),
             "judge_revision" => inputs.judge().files.commit(),
+            "verdict_only" => settings.verdict_only,
             "self_judged" => inputs.is_self_judged(),
             "play" => joined(&[&settings.generation.to_value(), &playing, &inputs.candidate.identity]),
             "score" => joined(&[&judging, &inputs.judge().identity]),
-            "backend" => self.backend_name(),
+            "backend" => self.machine.backend_name(),
             "threads" => self.machine.threads,
             "concurrency" => self.for_candidate.concurrency,
             "kv_budget_bytes" => self.for_candidate.cache_bytes,

@@ -1,5 +1,6 @@
 //! Phase two: a stored transcript goes through the gates, the judge and the resolver.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result};
@@ -13,6 +14,7 @@ use crate::gates::{self, Checks};
 use crate::judge::{self, Probe};
 use crate::pyjson::{self, Value};
 use crate::store::RunFolder;
+use crate::suite::Case;
 
 /// The probes have no date of their own for a template to print.
 const PROBE_DATE: &str = "2026-01-01";
@@ -27,6 +29,7 @@ pub struct Scoring<'a> {
     examiner: &'a Examiner<'a>,
     folder: &'a RunFolder,
     assignment: &'a Assignment,
+    case: Arc<Case>,
     transcript: Vec<Value>,
     checks: Checks,
     /// Those still to be asked, the next one last.
@@ -43,25 +46,29 @@ impl<'a> Scoring<'a> {
         folder: &'a RunFolder,
         assignment: &'a Assignment,
         transcript: Vec<Value>,
+        verdict_only: bool,
     ) -> Self {
-        let checks = gates::check(&assignment.case, &transcript);
-        // The judge is asked even after a gate has failed, since quality covers all trials.
+        let case = assignment.case.open();
+        let checks = gates::check(&case, &transcript);
+        // After a failed gate, the answers serve only the quality figures, which cover all trials.
+        let skipped = verdict_only && checks.failed_gate().is_some() && !checks.hit_tool_limit();
         let roles = [
             checks.needs_resolver().then_some(Role::Resolver),
             (!checks.hit_tool_limit()).then_some(Role::Judge),
         ];
-        let roles = roles.into_iter().flatten().collect();
+        let roles = roles.into_iter().flatten().filter(|_| !skipped).collect();
         Self {
             examiner,
             folder,
             assignment,
+            case,
             transcript,
             checks,
             roles,
             asked: None,
             judgement: None,
             confirmation: None,
-            trace: JudgeTrace::default(),
+            trace: JudgeTrace { skipped, ..JudgeTrace::default() },
         }
     }
 
@@ -75,7 +82,7 @@ impl<'a> Scoring<'a> {
     }
 
     fn ask(&mut self, role: Role) -> Result<Request> {
-        let (prompts, case) = (&self.examiner.prompts, &self.assignment.case);
+        let (prompts, case) = (&self.examiner.prompts, &self.case);
         let question = match role {
             Role::Judge => prompts.judge(case, &self.transcript),
             Role::Resolver => prompts.resolver(case, &self.transcript, &self.checks),
@@ -87,7 +94,7 @@ impl<'a> Scoring<'a> {
 
     fn store(&mut self) -> Result<()> {
         let Assignment { case, score_fingerprint, .. } = self.assignment;
-        let score = gates::score(case, &self.checks, self.judgement.take(), self.confirmation.take());
+        let score = gates::score(&self.case, &self.checks, self.judgement.take(), self.confirmation.take());
         let (key, trace) = (self.assignment.key(), pyjson::to_value(&self.trace));
         if score["verdict"] != "INCOMPLETE" {
             return self.folder.save_score(key, score, score_fingerprint, trace);

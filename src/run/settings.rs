@@ -18,6 +18,7 @@ pub struct Settings {
     pub context: Option<usize>,
     pub judge_prompt: Option<PathBuf>,
     pub judge_reasoning_tokens: usize,
+    pub verdict_only: bool,
     pub resources: Resources,
     pub results: PathBuf,
     pub run_id: Option<String>,

@@ -11,7 +11,7 @@ use super::play::Candidate;
 use super::score::Probing;
 use crate::engine::{Workload, common_length};
 use crate::judge;
-use crate::suite::Case;
+use crate::suite::{Case, Entry};
 use crate::trial::Trial;
 
 /// A trial makes about this many calls.
@@ -37,22 +37,32 @@ pub struct Shape {
     pub oversized: usize,
 }
 
-fn shape(prompts: &[Vec<u32>], private: usize, passes: usize, context: usize) -> Shape {
-    let lengths = prompts.iter().map(Vec::len);
+/// Keeps only the first of the prompts, so that memory does not grow with the suite.
+fn shape(
+    cases: &[Arc<Entry>],
+    first_prompt: impl Fn(&Arc<Case>) -> Result<Vec<u32>> + Sync,
+    (private, passes, context): (usize, usize, usize),
+) -> Result<Shape> {
+    let first = cases.first().map(|case| first_prompt(&case.open())).transpose()?.unwrap_or_default();
+    let measure = |case: &Arc<Entry>| {
+        let prompt = first_prompt(&case.open())?;
+        Ok((prompt.len(), common_length(&prompt, &first)))
+    };
+    let (lengths, common): (Vec<usize>, Vec<usize>) = cases.par_iter().map(measure).collect::<Result<_>>()?;
     let workload = Workload {
-        longest: lengths.clone().max().map_or(0, |longest| longest + private).min(context),
-        shared: lengths.clone().sum::<usize>() / prompts.len().max(1),
+        longest: lengths.iter().max().map_or(0, |longest| longest + private).min(context),
+        shared: lengths.iter().sum::<usize>() / lengths.len().max(1),
         private,
         group_size: passes,
     };
-    Shape {
+    Ok(Shape {
         workload,
-        oversized: lengths.filter(|&length| length >= context).count(),
-        common_prefix: prompts.iter().map(|prompt| common_length(prompt, &prompts[0])).min().unwrap_or(0),
-    }
+        oversized: lengths.iter().filter(|&&length| length >= context).count(),
+        common_prefix: common.into_iter().min().unwrap_or(0),
+    })
 }
 
-pub fn of_candidate(candidate: &Candidate, cases: &[Arc<Case>], passes: usize) -> Result<Shape> {
+pub fn of_candidate(candidate: &Candidate, cases: &[Arc<Entry>], passes: usize) -> Result<Shape> {
     let first_prompt = |case: &Arc<Case>| {
         let prompt = candidate.prompt(case, &Trial::new(case.clone()));
         let prompt = prompt.with_context(|| {
@@ -60,14 +70,13 @@ pub fn of_candidate(candidate: &Candidate, cases: &[Arc<Case>], passes: usize) -
         })?;
         Ok(prompt.map(|prompt| prompt.tokens).unwrap_or_default())
     };
-    let prompts = cases.par_iter().map(first_prompt).collect::<Result<Vec<_>>>()?;
-    Ok(shape(&prompts, added_by_trial(candidate), passes, candidate.limits.context))
+    shape(cases, first_prompt, (added_by_trial(candidate), passes, candidate.limits.context))
 }
 
 pub fn of_judge(
     examiner: &Examiner,
     candidate: &Candidate,
-    cases: &[Arc<Case>],
+    cases: &[Arc<Entry>],
     passes: usize,
 ) -> Result<Shape> {
     let mut reasoning_tokens = 0;
@@ -80,8 +89,8 @@ pub fn of_judge(
             examiner.ask(&question, &case.current_date).with_context(|| case.path.display().to_string())?;
         Ok(request.prompt)
     };
-    let prompts = cases.par_iter().map(first_prompt).collect::<Result<Vec<_>>>()?;
-    let mut shape = shape(&prompts, added_by_trial(candidate) + USUAL_ANSWER_TOKENS, passes, usize::MAX);
+    let private = added_by_trial(candidate) + USUAL_ANSWER_TOKENS;
+    let mut shape = shape(cases, first_prompt, (private, passes, usize::MAX))?;
     shape.workload.longest += reasoning_tokens;
     Ok(shape)
 }

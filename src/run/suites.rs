@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use super::settings::SuiteChoice;
 use crate::hub;
 use crate::report::Scope;
-use crate::suite::{self, Case, Reference, Suite};
+use crate::suite::{self, Case, Entry, Reference, Suite};
 
 const OFFICIAL_CASES: usize = 799;
 const OFFICIAL_DOMAINS: usize = 6;
@@ -27,7 +27,7 @@ pub struct ChosenSuite {
 impl ChosenSuite {
     /// The official cases may come from any folder, so they are known by their shape.
     fn has_official_labels(&self) -> bool {
-        let distinct = |label: fn(&Arc<Case>) -> &String| {
+        let distinct = |label: fn(&Arc<Entry>) -> &String| {
             self.suite.cases.iter().map(label).collect::<HashSet<_>>().len()
         };
         distinct(|case| &case.domain) == OFFICIAL_DOMAINS && distinct(|case| &case.axis) == OFFICIAL_AXES
@@ -80,7 +80,7 @@ impl SuiteChoice {
             return Ok(Arc::new(Case::load(case, &self.reference_for(case)?)?));
         }
         let found = self.starter()?.suite.cases.into_iter().find(|starter| Path::new(&starter.id) == case);
-        found.with_context(|| {
+        found.map(|entry| entry.open()).with_context(|| {
             format!("{} is not a file; give a case's JSON file, or the id of a starter case", case.display())
         })
     }
@@ -142,11 +142,10 @@ mod tests {
     #[test]
     fn only_a_whole_suite_of_the_official_shape_is_called_official() {
         let reference = Reference::starter(None).unwrap();
-        let file = Path::new(env!("CARGO_MANIFEST_DIR"))
-            .join("suites/starter/case_bank/capability/tenant_balance.json");
+        let starter = Suite::starter(&reference).unwrap();
         let scope = |axes: usize, selected: usize| {
             let labelled = |index: usize| {
-                let mut case = Case::load(&file, &reference).unwrap();
+                let mut case = Entry::clone(&starter.cases[0]);
                 (case.domain, case.axis) = ((index % 6).to_string(), (index % axes).to_string());
                 Arc::new(case)
             };

@@ -22,6 +22,8 @@ pub struct PlayTrace {
 pub struct JudgeTrace {
     pub calls: Vec<Call>,
     pub faults: Vec<String>,
+    /// Whether `--verdict-only` spared the judge this trial.
+    pub skipped: bool,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -59,6 +61,7 @@ pub struct Tally {
     unclosed_reasoning: usize,
     judge_reasoning_closed: usize,
     judge_faults: usize,
+    judge_skipped: usize,
     /// Trials by the backend that played them.
     backends: BTreeMap<String, usize>,
 }
@@ -80,6 +83,7 @@ impl Tally {
             tally.judge_reasoning_closed +=
                 judged.calls.iter().filter(|call| call.unclosed_reasoning).count();
             tally.judge_faults += judged.faults.len();
+            tally.judge_skipped += usize::from(judged.skipped);
         }
         tally
     }

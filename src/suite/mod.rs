@@ -4,6 +4,7 @@ mod case;
 mod contract;
 mod definition;
 mod digest;
+mod entry;
 mod expectations;
 mod fields;
 mod files;
@@ -19,12 +20,13 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use include_dir::{Dir, include_dir};
 
 pub use case::{Case, MAX_REQUESTS_PER_TURN, is_valid_case_id, map_call_arguments};
 pub use contract::{Contract, Input, InputType, Inputs};
 pub use digest::sha256_hex;
+pub use entry::Entry;
 pub use expectations::{ArgumentGate, BEHAVIOR_CLASSES, Grading};
 pub use files::{bank_folder, discover, read_json, read_text};
 pub use mock::{Merge, Mock, Rejection};
@@ -41,7 +43,7 @@ type CaseFile = (PathBuf, Vec<u8>);
 pub struct Suite {
     pub name: String,
     /// In discovery order.
-    pub cases: Vec<Arc<Case>>,
+    pub cases: Vec<Arc<Entry>>,
     case_bank_hash: String,
     prompt_hash: String,
     prompt_fingerprint: String,
@@ -76,15 +78,16 @@ impl Suite {
         Suite::from_files("starter".into(), case_files, reference)
     }
 
-    fn from_files(name: String, mut case_files: Vec<CaseFile>, reference: &Reference) -> Result<Suite> {
+    fn from_files(name: String, case_files: Vec<CaseFile>, reference: &Reference) -> Result<Suite> {
         ensure!(!case_files.is_empty(), "{name} holds no case files; name a folder of *.json cases");
-        let cases = parse_cases(&case_files, reference)?;
-        case_files.sort();
-        let bytes: Vec<u8> = case_files.into_iter().flat_map(|(_, bytes)| bytes).collect();
+        let cases = parse_cases(case_files, &Arc::new(reference.clone()))?;
+        let mut by_path: Vec<_> = cases.iter().collect();
+        by_path.sort_by_key(|case| &case.path);
+        let case_bank_hash = digest::short_hash(by_path.iter().map(|case| case.bytes.as_slice()));
         Ok(Suite {
             name,
             cases,
-            case_bank_hash: digest::short_hash(&bytes),
+            case_bank_hash,
             prompt_hash: reference.prompt_hash.clone(),
             prompt_fingerprint: sha256_hex(reference.prompt.as_bytes()),
         })
@@ -92,7 +95,7 @@ impl Suite {
 
     /// Independent of the cases' order, paths and whitespace.
     pub fn fingerprint(&self) -> String {
-        let mut fingerprints: Vec<_> = self.cases.iter().map(|case| case.fingerprint()).collect();
+        let mut fingerprints: Vec<_> = self.cases.iter().map(|case| case.fingerprint.as_str()).collect();
         fingerprints.sort_unstable();
         sha256_hex(fingerprints.concat().as_bytes())
     }
@@ -113,7 +116,7 @@ impl Suite {
     }
 
     /// The cases whose id matches any glob (all, without globs), then at most `limit` of those.
-    pub fn select(&self, only: &[String], limit: Option<usize>) -> Result<Vec<Arc<Case>>> {
+    pub fn select(&self, only: &[String], limit: Option<usize>) -> Result<Vec<Arc<Entry>>> {
         let matching = select::matching(&self.cases, only)?;
         ensure!(limit != Some(0), "--limit 0 leaves no case; give 1 or more");
         Ok(select::spread_over_domains(matching, limit.unwrap_or(usize::MAX)))
@@ -121,14 +124,15 @@ impl Suite {
 }
 
 /// Reports all broken cases at once, so that they can be mended in one go.
-fn parse_cases(case_files: &[CaseFile], reference: &Reference) -> Result<Vec<Arc<Case>>> {
+fn parse_cases(case_files: Vec<CaseFile>, reference: &Arc<Reference>) -> Result<Vec<Arc<Entry>>> {
+    let total = case_files.len();
     let mut cases = Vec::new();
     let mut faults = Vec::new();
     let mut paths_by_id = HashMap::new();
     for (path, bytes) in case_files {
-        match Case::parse(path, bytes, reference).with_context(|| path.display().to_string()) {
+        match Entry::new(path.clone(), bytes, reference) {
             Err(error) => faults.push(format!("{error:#}")),
-            Ok(case) => match paths_by_id.insert(case.id.clone(), path) {
+            Ok(case) => match paths_by_id.insert(case.id.clone(), path.clone()) {
                 None => cases.push(Arc::new(case)),
                 Some(other) => faults.push(format!(
                     "{}: the id `{}` is already used by {}; give each case its own id, and name each file once",
@@ -146,8 +150,7 @@ fn parse_cases(case_files: &[CaseFile], reference: &Reference) -> Result<Vec<Arc
     }
     ensure!(
         count == 0,
-        "{count} of {} case files cannot be used; mend them, or move them to a folder named _retired:\n  {}",
-        case_files.len(),
+        "{count} of {total} case files cannot be used; mend them, or move them to a folder named _retired:\n  {}",
         faults.join("\n  ")
     );
     Ok(cases)

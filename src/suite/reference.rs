@@ -20,7 +20,7 @@ macro_rules! starter_file {
     };
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Reference {
     pub(super) tools: IndexMap<String, Tool>,
     pub(super) prompt: String,
@@ -80,7 +80,7 @@ impl Reference {
         Ok(Reference {
             tools,
             prompt: files::decode_text(prompt).with_context(|| prompt_path.display().to_string())?,
-            prompt_hash: digest::short_hash(prompt),
+            prompt_hash: digest::short_hash([prompt]),
             prompt_path,
         })
     }

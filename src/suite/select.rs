@@ -6,9 +6,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use globset::{Glob, GlobSetBuilder};
 
-use super::Case;
+use super::Entry;
 
-pub(super) fn matching(cases: &[Arc<Case>], globs: &[String]) -> Result<Vec<Arc<Case>>> {
+pub(super) fn matching(cases: &[Arc<Entry>], globs: &[String]) -> Result<Vec<Arc<Entry>>> {
     if globs.is_empty() {
         return Ok(cases.to_vec());
     }
@@ -28,7 +28,7 @@ pub(super) fn matching(cases: &[Arc<Case>], globs: &[String]) -> Result<Vec<Arc<
 }
 
 /// Takes a case from each domain in turn, so a larger limit keeps all that a smaller one chose.
-pub(super) fn spread_over_domains(cases: Vec<Arc<Case>>, limit: usize) -> Vec<Arc<Case>> {
+pub(super) fn spread_over_domains(cases: Vec<Arc<Entry>>, limit: usize) -> Vec<Arc<Entry>> {
     let mut seen_in_domain: HashMap<&str, usize> = HashMap::new();
     let mut draws = Vec::new();
     for (position, case) in cases.iter().enumerate() {

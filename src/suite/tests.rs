@@ -20,7 +20,7 @@ fn load(folder: &TempDir) -> Result<Suite> {
     Suite::load(&[folder.path().to_owned()], &fixture::reference())
 }
 
-fn ids(cases: &[Arc<Case>]) -> Vec<&str> {
+fn ids(cases: &[Arc<Entry>]) -> Vec<&str> {
     cases.iter().map(|case| case.id.as_str()).collect()
 }
 
@@ -105,7 +105,7 @@ fn the_tool_files_are_found_above_the_cases_and_must_agree() {
 fn the_starter_suite_loads_with_sound_mocks() {
     let suite = Suite::starter(&Reference::starter(None).unwrap()).unwrap();
     assert!(suite.cases.len() >= 20);
-    for case in &suite.cases {
+    for case in suite.cases.iter().map(|entry| entry.open()) {
         case.check_mocks().unwrap();
     }
 }
@@ -125,6 +125,7 @@ fn first_requests_match_the_vectors() {
 fn the_official_sample_has_sound_mocks() {
     let bank = fixture::shared("indicbankbench/case_bank");
     for case in Suite::load(&[bank], &fixture::shared_reference()).unwrap().cases {
+        let case = case.open();
         case.check_mocks().unwrap();
     }
 }

@@ -67,7 +67,7 @@ fn replayed_runs_match_the_references_folders() {
         assert_eq!(meta["prompt_hash"], suite.prompt_hash());
 
         for line in &lines {
-            let case = suite.cases.iter().find(|case| case.path == path_of(line)).unwrap();
+            let case = &suite.cases.iter().find(|case| case.path == path_of(line)).unwrap().open();
             let key = TrialKey { case_id: &case.id, pass: line["pass"].as_usize().unwrap() };
             let outcome = smoke(case, &Script::from_value(&line["script"]).unwrap()).unwrap();
             let transcript = outcome["transcript"].members();

@@ -1,13 +1,16 @@
 //! Aligned storage for activations and for packed bf16.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result};
 use memmap2::MmapMut;
-use rayon::prelude::*;
 
+use super::crew::Crew;
 use super::isa::{LANES, Line};
 
 /// Below this many values, handing work to another thread costs more than doing it.
-const VALUES_PER_TASK: usize = 16 * 1024;
+const VALUES_PER_PIECE: usize = 4096;
+const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// Rows of f32, each starting on a cache line.
 #[derive(Default)]
@@ -21,7 +24,7 @@ impl Rows {
     /// Changes the shape and leaves the contents unspecified.
     pub fn reshape(&mut self, count: usize, width: usize) {
         (self.count, self.width) = (count, width);
-        let lines = count * width.div_ceil(LANES);
+        let lines = count * self.stride() / LANES;
         if self.lines.len() < lines {
             self.lines.resize(lines, bytemuck::Zeroable::zeroed());
         }
@@ -35,8 +38,10 @@ impl Rows {
         self.width
     }
 
+    /// An odd number of cache lines, so that the rows of a tile fall in different cache sets.
+    #[inline(always)]
     pub fn stride(&self) -> usize {
-        self.width.next_multiple_of(LANES)
+        (self.width.div_ceil(LANES) | 1) * LANES
     }
 
     /// All rows, with their padding.
@@ -67,17 +72,40 @@ impl Rows {
     }
 
     /// Visits every row, in parallel when there is enough to share.
-    pub fn update(&mut self, visit: &(dyn Fn(usize, &mut [f32]) + Sync)) {
-        let (stride, width) = (self.stride().max(1), self.width);
-        self.values_mut()
-            .par_chunks_mut(stride)
-            .with_min_len(VALUES_PER_TASK.div_ceil(stride))
-            .enumerate()
-            .for_each(|(index, row)| visit(index, &mut row[..width]));
+    pub fn update(&mut self, crew: &Crew, visit: &(dyn Fn(usize, &mut [f32]) + Sync)) {
+        let (blocks, width) =
+            (Blocks::new(self.count, VALUES_PER_PIECE.div_ceil(self.width.max(1))), self.width);
+        let shared = SharedRows::new(self);
+        crew.run(blocks.count(), &|piece| {
+            // SAFETY: each piece has its own rows.
+            blocks.get(piece).for_each(|row| visit(row, unsafe { shared.part(row, 0..width) }));
+        });
     }
 }
 
-/// Lets parallel tasks fill rectangles of one [`Rows`].
+/// `0..total` cut into ranges of one size, of which the last may be shorter.
+#[derive(Clone, Copy, Debug)]
+pub struct Blocks {
+    total: usize,
+    size: usize,
+}
+
+impl Blocks {
+    pub fn new(total: usize, size: usize) -> Self {
+        Self { total, size: size.max(1) }
+    }
+
+    pub fn count(self) -> usize {
+        self.total.div_ceil(self.size)
+    }
+
+    #[inline(always)]
+    pub fn get(self, index: usize) -> Range<usize> {
+        self.total.min(index * self.size)..self.total.min((index + 1) * self.size)
+    }
+}
+
+/// Lets parallel pieces fill rectangles of one [`Rows`].
 pub struct SharedRows<'a> {
     values: *mut f32,
     shape: &'a Rows,
@@ -95,37 +123,44 @@ impl<'a> SharedRows<'a> {
     /// No other live slice from this value may overlap the one returned.
     #[inline(always)]
     #[expect(clippy::mut_from_ref, reason = "the caller guarantees exclusive use")]
-    pub unsafe fn part(&self, row: usize, column: usize, length: usize) -> &mut [f32] {
-        assert!(row < self.shape.count && column + length <= self.shape.width);
+    pub unsafe fn part(&self, row: usize, columns: Range<usize>) -> &mut [f32] {
+        assert!(row < self.shape.count && columns.start <= columns.end && columns.end <= self.shape.width);
+        let start = row * self.shape.stride() + columns.start;
         // SAFETY: in bounds by the assertion, and exclusive by the caller's promise.
-        unsafe { std::slice::from_raw_parts_mut(self.values.add(row * self.shape.stride() + column), length) }
+        unsafe { std::slice::from_raw_parts_mut(self.values.add(start), columns.len()) }
     }
 }
 
-/// Zeroed lines that take up memory only once they are written.
-pub struct Lines(MmapMut);
+/// Zeroed lines that take up memory only once they are written. They are streamed, so they ask
+/// for huge pages, which spare the address cache.
+pub struct Lines {
+    map: MmapMut,
+    bytes: Range<usize>,
+}
 
 impl Lines {
     pub fn zeroed(count: usize) -> Result<Self> {
-        let bytes = count * size_of::<Line>();
-        let map = MmapMut::map_anon(bytes)
-            .with_context(|| format!("cannot reserve {bytes} bytes; free some memory or lower --memory"))?;
-        Ok(Self(map))
-    }
-
-    /// For data that is streamed whole, where huge pages spare the address cache.
-    pub fn prefer_huge_pages(&self) {
+        let length = count * size_of::<Line>();
+        // A huge page must be aligned. The slack is never touched, and so never takes memory.
+        let map = MmapMut::map_anon(length + HUGE_PAGE_BYTES)
+            .with_context(|| format!("cannot reserve {length} bytes; free some memory or lower --memory"))?;
+        let start = map.as_ptr().align_offset(HUGE_PAGE_BYTES);
         #[cfg(target_os = "linux")]
-        self.0.advise(memmap2::Advice::HugePage).ok();
+        {
+            let whole_pages = length / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
+            map.advise(memmap2::Advice::NoHugePage).ok();
+            map.advise_range(memmap2::Advice::HugePage, start, whole_pages).ok();
+        }
+        Ok(Self { map, bytes: start..start + length })
     }
 
     #[inline(always)]
     pub fn as_slice(&self) -> &[Line] {
-        bytemuck::cast_slice(&self.0)
+        bytemuck::cast_slice(&self.map[self.bytes.clone()])
     }
 
     #[inline(always)]
     pub fn as_mut_slice(&mut self) -> &mut [Line] {
-        bytemuck::cast_slice_mut(&mut self.0)
+        bytemuck::cast_slice_mut(&mut self.map[self.bytes.clone()])
     }
 }

@@ -1,108 +1,101 @@
 //! One layer's keys and values, stored as packed matrices so that attention is two products.
 
+use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
+
 use anyhow::{Result, ensure};
-use rayon::prelude::*;
 
-use super::buffer::{Lines, Rows};
-use super::isa::{LANES, Line};
+use super::buffer::Lines;
+use super::isa::{Isa, LANES, Line};
 use super::math::narrow;
-use super::product::{MAX_DEPTH, Panels};
-use crate::{Heads, PAGE_TOKENS, PoolBatch};
+use super::packing::Packing;
+use crate::{Heads, PAGE_TOKENS, PageCopy, SlotWrite};
 
-/// A head's page holds its keys (columns are slots, inputs are dimensions) and then its values
-/// (columns are dimensions, inputs are slots).
+/// bf16 values in a line.
+const LINE_VALUES: usize = 2 * LANES;
+
 pub struct Cache {
-    heads: Vec<Lines>,
-    layout: PageLayout,
+    lines: Lines,
+    pub(super) layout: PageLayout,
 }
 
+/// For each head, a page holds its keys (columns are slots, inputs are dimensions) and then its
+/// values (columns are dimensions, inputs are slots).
 #[derive(Clone, Copy)]
-struct PageLayout {
-    head_size: usize,
+pub struct PageLayout {
+    heads: Heads,
+    pub keys: Packing,
+    pub values: Packing,
 }
 
 impl PageLayout {
-    fn key_lines(self) -> usize {
-        PAGE_TOKENS / LANES * self.head_size / 2
+    #[inline(always)]
+    fn first_line(self, head: usize, page: usize) -> usize {
+        (page * self.heads.key_value + head) * 2 * self.keys.lines()
     }
 
-    fn lines(self) -> usize {
-        2 * self.key_lines()
+    /// Where one dimension of a slot's key and of its value lie, counted in bf16 values.
+    #[inline(always)]
+    fn places(self, head: usize, page: u32, slot: usize, dimension: usize) -> [usize; 2] {
+        let first = self.first_line(head, page as usize);
+        let key = first + self.keys.line(slot / LANES, dimension / 2);
+        let value = first + self.keys.lines() + self.values.line(dimension / LANES, slot / 2);
+        [
+            key * LINE_VALUES + slot % LANES * 2 + dimension % 2,
+            value * LINE_VALUES + dimension % LANES * 2 + slot % 2,
+        ]
     }
+}
 
-    /// The lines that hold a slot's key, in its lane.
-    fn key_panel(self, page: u32, slot: usize) -> usize {
-        page as usize * self.lines() + slot / LANES * self.head_size / 2
-    }
+/// Lets many threads fill slots, which share cache lines.
+pub struct Writer<'a> {
+    values: &'a [AtomicU16],
+    layout: PageLayout,
+}
 
-    /// The line that holds 16 dimensions of a slot's value, in its half of each lane.
-    fn value_line(self, page: u32, slot: usize, panel: usize) -> usize {
-        page as usize * self.lines() + self.key_lines() + panel * PAGE_TOKENS / 2 + slot / 2
-    }
-
-    fn write(self, lines: &mut [Line], page: u32, slot: usize, key: &[f32], value: &[f32]) {
-        for (line, pair) in lines[self.key_panel(page, slot)..].iter_mut().zip(key.as_chunks::<2>().0) {
-            line.0[slot % LANES] = pair.map(narrow);
+impl Writer<'_> {
+    #[inline(always)]
+    pub fn write(&self, head: usize, at: &SlotWrite, key: &[f32], value: &[f32]) {
+        for (dimension, (&key, &value)) in key.iter().zip(value).enumerate() {
+            let [key_place, value_place] = self.layout.places(head, at.page, at.slot as usize, dimension);
+            self.values[key_place].store(narrow(key), Relaxed);
+            self.values[value_place].store(narrow(value), Relaxed);
         }
-        for (panel, dimensions) in value.chunks(LANES).enumerate() {
-            for (lane, &dimension) in lines[self.value_line(page, slot, panel)].0.iter_mut().zip(dimensions) {
-                lane[slot % 2] = narrow(dimension);
-            }
-        }
     }
 
-    fn copy(self, lines: &mut [Line], from: u32, to: u32, slot: usize) {
-        for pair in 0..self.head_size / 2 {
-            lines[self.key_panel(to, slot) + pair].0[slot % LANES] =
-                lines[self.key_panel(from, slot) + pair].0[slot % LANES];
-        }
-        for panel in 0..self.head_size / LANES {
-            let source = lines[self.value_line(from, slot, panel)];
-            for (lane, source) in lines[self.value_line(to, slot, panel)].0.iter_mut().zip(source.0) {
-                lane[slot % 2] = source[slot % 2];
+    pub fn copy(&self, head: usize, slot: usize, copy: &PageCopy) {
+        for dimension in 0..self.layout.heads.size {
+            let places = |page: u32| self.layout.places(head, page, slot, dimension);
+            for (from, to) in places(copy.from).into_iter().zip(places(copy.to)) {
+                self.values[to].store(self.values[from].load(Relaxed), Relaxed);
             }
         }
     }
 }
 
 impl Cache {
-    pub(super) fn new(heads: Heads, pages: usize) -> Result<Self> {
+    pub(super) fn new<I: Isa>(_: I, heads: Heads, pages: usize) -> Result<Self> {
         ensure!(
-            heads.size.is_multiple_of(LANES) && (LANES..=MAX_DEPTH).contains(&heads.size),
-            "head size {} is not a multiple of {LANES} up to {MAX_DEPTH}",
+            heads.size > 0 && heads.size.is_multiple_of(LANES),
+            "head size {} is not a multiple of {LANES}",
             heads.size
         );
-        let layout = PageLayout { head_size: heads.size };
-        let heads =
-            (0..heads.key_value).map(|_| Lines::zeroed(pages * layout.lines())).collect::<Result<_>>()?;
-        Ok(Self { heads, layout })
+        let (keys, values) =
+            (Packing::new::<I>(PAGE_TOKENS, heads.size), Packing::new::<I>(heads.size, PAGE_TOKENS));
+        let layout = PageLayout { heads, keys, values };
+        Ok(Self { lines: Lines::zeroed(layout.first_line(0, pages))?, layout })
     }
 
-    pub(super) fn store(&mut self, qkv: &Rows, heads: Heads, pool: &PoolBatch) {
-        let layout = self.layout;
-        self.heads.par_iter_mut().enumerate().for_each(|(head, lines)| {
-            let lines = lines.as_mut_slice();
-            for write in &pool.writes {
-                let row = &qkv.row(write.row as usize)[heads.query_width() + head * heads.size..];
-                let (key, value) = (&row[..heads.size], &row[heads.key_width()..][..heads.size]);
-                layout.write(lines, write.page, write.slot as usize, key, value);
-            }
-            for copy in &pool.copies {
-                for slot in copy.slots.clone() {
-                    layout.copy(lines, copy.from, copy.to, slot);
-                }
-            }
-        });
+    pub(super) fn writer(&mut self) -> Writer<'_> {
+        let values: &mut [u16] = bytemuck::cast_slice_mut(self.lines.as_mut_slice());
+        // SAFETY: `AtomicU16` has the layout of `u16`, and the borrow is exclusive.
+        let values = unsafe { std::slice::from_raw_parts(values.as_mut_ptr().cast(), values.len()) };
+        Writer { values, layout: self.layout }
     }
 
     /// A page's keys and values.
-    pub(super) fn page(&self, head: usize, page: usize) -> (Panels<'_>, Panels<'_>) {
-        let lines = &self.heads[head].as_slice()[page * self.layout.lines()..][..self.layout.lines()];
-        let (keys, values) = lines.split_at(self.layout.key_lines());
-        let size = self.layout.head_size;
-        (
-            Panels { lines: keys, count: PAGE_TOKENS / LANES, stride: size / 2, pairs: size / 2 },
-            Panels { lines: values, count: size / LANES, stride: PAGE_TOKENS / 2, pairs: PAGE_TOKENS / 2 },
-        )
+    #[inline(always)]
+    pub(super) fn page(&self, head: usize, page: usize) -> (&[Line], &[Line]) {
+        let half = self.layout.keys.lines();
+        self.lines.as_slice()[self.layout.first_line(head, page)..][..2 * half].split_at(half)
     }
 }

@@ -1,50 +1,47 @@
-//! A mixture of experts: each expert multiplies all of its rows at once.
-
-use rayon::prelude::*;
+//! A mixture of experts, as two grouped products over the rows sorted by expert.
 
 use super::Cpu;
 use super::buffer::Rows;
+use super::crew::Crew;
 use super::isa::Isa;
-use super::linear::linear;
-use super::rowwise::{gated, select};
+use super::linear::Products;
+use super::operand::Operand;
 use crate::Experts;
-use crate::routing::route;
+use crate::routing::Routing;
 
-/// One expert's buffers.
 #[derive(Default)]
 pub struct Workspace {
-    rows: Rows,
-    gate_up: Rows,
-    inner: Rows,
+    routing: Routing,
+    inputs: Operand,
+    inner: Operand,
+    outputs: Rows,
 }
 
 pub fn mix<I: Isa>(
     isa: I,
-    x: &Rows,
-    router: &Rows,
+    crew: &Crew,
+    (x, router): (&Operand, &Rows),
     experts: &Experts<Cpu>,
-    workspaces: &mut Vec<Workspace>,
+    Workspace { routing, inputs, inner, outputs }: &mut Workspace,
     out: &mut Rows,
 ) {
-    let shares = route(router.iter(), experts.chosen, &experts.scales);
-    workspaces.resize_with(shares.len(), Workspace::default);
-    workspaces.par_iter_mut().zip(&shares).enumerate().for_each(|(expert, (space, share))| {
-        let width = experts.down[expert].inputs;
-        select(x, &share.rows, &mut space.rows);
-        linear(isa, &space.rows, &experts.gate_up[expert], &mut space.gate_up);
-        gated(isa, experts.activation, &space.gate_up, (&space.gate_up, width), width, &mut space.inner);
-        linear(isa, &space.inner, &experts.down[expert], &mut space.rows);
-    });
+    routing.route(router.iter(), experts.chosen, &experts.scales);
+    let Routing { picks, shares, places, .. } = &*routing;
+    inputs.reshape::<I>(picks.len(), x.width);
+    inputs.words.update(crew, &|pick, words| words.copy_from_slice(x.words.row(picks[pick].row)));
 
-    out.reshape(x.count(), x.width());
-    // Summing in the experts' order keeps a row's result apart from which thread finished first.
-    out.update(&|row, sums| {
+    let count = shares.len();
+    let gate_up = |share: usize| (shares[share].picks.clone(), &experts.gate_up[shares[share].expert].0);
+    Products { x: inputs, count, part: &gate_up }.gate(isa, crew, experts.activation, inner);
+    let down = |share: usize| (shares[share].picks.clone(), &experts.down[shares[share].expert]);
+    Products { x: inner, count, part: &down }.store(isa, crew, outputs);
+
+    out.reshape(x.count(), x.width);
+    out.update(crew, &|row, sums| {
         sums.fill(0.0);
-        for (share, space) in shares.iter().zip(workspaces.iter()) {
-            if let Ok(index) = share.rows.binary_search(&(row as u32)) {
-                for (sum, value) in sums.iter_mut().zip(space.rows.row(index)) {
-                    *sum += share.weights[index] * value;
-                }
+        for &pick in &places[row * experts.chosen..][..experts.chosen] {
+            for (sum, value) in sums.iter_mut().zip(outputs.row(pick)) {
+                *sum += picks[pick].weight * value;
             }
         }
     });

@@ -3,6 +3,9 @@
 /// Columns in a vector of sums, and in a panel of packed weights.
 pub const LANES: usize = 16;
 
+/// Smaller powers of two are taken as 0, which keeps slow subnormal numbers out of the products.
+pub const LEAST_EXPONENT: f32 = -100.0;
+
 /// A cache line of packed bf16: for each of 16 columns, two consecutive inputs.
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
@@ -32,6 +35,31 @@ pub trait Isa: Copy + Send + Sync {
     fn load(self, values: &[f32; LANES]) -> Self::Vector;
 
     fn store(self, vector: Self::Vector, out: &mut [f32; LANES]);
+
+    fn splat(self, value: f32) -> Self::Vector;
+
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
+    /// `b` if either is NaN.
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+
+    /// `x - floor(x)`.
+    fn fraction(self, x: Self::Vector) -> Self::Vector;
+
+    /// `value · 2^floor(exponent)`, for a value near 1 and an exponent below 100; and exactly 0
+    /// below [`LEAST_EXPONENT`].
+    fn shift_exponent(self, value: Self::Vector, exponent: Self::Vector) -> Self::Vector;
+
+    /// The bits of 32 values rounded to bf16. Only a `PAIRED` set needs this to be fast.
+    #[inline(always)]
+    fn narrow(self, low: Self::Vector, high: Self::Vector) -> Self::Vector {
+        let mut values = [[0.0; LANES]; 2];
+        self.store(low, &mut values[0]);
+        self.store(high, &mut values[1]);
+        self.load(&bytemuck::cast(values.map(|half| half.map(super::math::narrow))))
+    }
 
     /// The first or second input of each column; if `PAIRED`, both.
     fn weights(self, line: &Line, input: usize) -> Self::Vector;

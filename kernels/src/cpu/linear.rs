@@ -1,83 +1,200 @@
-//! Linear layers: the product cut into cache-sized blocks and spread over the threads.
+//! Linear layers: the product cut into pieces for the threads, each finished while its sums are
+//! still in the cache.
 
 use std::cell::RefCell;
 use std::ops::Range;
 
-use rayon::prelude::*;
-
-use super::buffer::{Rows, SharedRows};
+use super::buffer::{Blocks, Rows, SharedRows};
+use super::crew::Crew;
 use super::isa::{Isa, LANES};
+use super::math::activate;
 use super::matrix::Matrix;
-use super::product::{MAX_DEPTH, Operand, Sums, TILE_ROWS, multiply};
+use super::operand::{Operand, fill_words, words_of};
+use super::packing::GROUP_PANELS;
+use super::product::{Left, Sums, TILE_ROWS, multiply};
+use crate::Activation;
 
-/// With `MAX_DEPTH` inputs, this many rows fill about half of a 512 KiB L2 cache.
-const BLOCK_ROWS: usize = 22 * TILE_ROWS;
-/// The widest tile, and so the unit in which columns are dealt out.
-const PANEL_GROUP: usize = 4;
-const MAX_BLOCK_PANELS: usize = 32;
-const TASKS_PER_THREAD: usize = 4;
+const MAX_PIECE_ROWS: usize = 44 * TILE_ROWS;
+const PIECES_PER_THREAD: usize = 4;
+/// Up to this many rows, a product waits for memory more than it computes.
+const FEW_ROWS: usize = 6 * TILE_ROWS;
+/// Lines of weights that all of a piece's rows pass over before the next are begun. Few rows take
+/// what fits the L1 cache, so that little is fetched ahead in vain; many take what fits the L2.
+const SHALLOW_LINES: usize = 256;
+const DEEP_LINES: usize = 2048;
 
 thread_local! {
-    static SCRATCH: RefCell<(Operand, Rows)> = RefCell::default();
+    static SUMS: RefCell<Rows> = RefCell::default();
 }
 
-pub fn linear<I: Isa>(isa: I, x: &Rows, weights: &Matrix, out: &mut Rows) {
-    assert_eq!(x.width(), weights.inputs);
-    out.reshape(x.count(), weights.outputs);
-    if x.count() == 0 {
-        return;
+/// Ranges of an operand's rows, each with a matrix of one shape: a layer's, or its experts'.
+#[derive(Clone, Copy)]
+pub struct Products<'a> {
+    pub x: &'a Operand,
+    pub count: usize,
+    pub part: &'a (dyn Fn(usize) -> (Range<usize>, &'a Matrix) + Sync),
+}
+
+/// The rows and the panels of a piece. Many threads on a narrow matrix get shorter pieces, and
+/// then narrower ones, of at least `least_panels`.
+fn cut(rows: usize, panels: usize, least_panels: usize, threads: usize) -> (Blocks, Blocks) {
+    let groups = panels.div_ceil(GROUP_PANELS);
+    let row_blocks = rows.div_ceil(MAX_PIECE_ROWS).max((PIECES_PER_THREAD * threads).div_ceil(groups));
+    let rows = Blocks::new(rows, rows.div_ceil(row_blocks).next_multiple_of(TILE_ROWS));
+    let mut width = GROUP_PANELS;
+    while width > least_panels && rows.count() * panels.div_ceil(width) < threads {
+        width /= 2;
     }
-    let panels = weights.outputs.div_ceil(LANES);
-    let wanted_tasks = TASKS_PER_THREAD * rayon::current_num_threads();
-    let block_panels = (panels * x.count().div_ceil(BLOCK_ROWS) / wanted_tasks)
-        .next_multiple_of(PANEL_GROUP)
-        .clamp(PANEL_GROUP, MAX_BLOCK_PANELS);
-    let column_blocks = panels.div_ceil(block_panels);
-    // Many threads on a narrow matrix get shorter row blocks, not idle time.
-    let row_blocks = x.count().div_ceil(BLOCK_ROWS).max(wanted_tasks / column_blocks);
-    let block_rows = x.count().div_ceil(row_blocks).next_multiple_of(TILE_ROWS);
-    let row_blocks = x.count().div_ceil(block_rows);
-
-    let out = SharedRows::new(out);
-    (0..row_blocks * column_blocks).into_par_iter().with_max_len(1).for_each(|task| {
-        let (row, panel) = (task % row_blocks * block_rows, task / row_blocks * block_panels);
-        let rows = row..x.count().min(row + block_rows);
-        let columns = panel * LANES..weights.outputs.min((panel + block_panels) * LANES);
-        SCRATCH.with_borrow_mut(|(operand, sums)| {
-            multiply_block(isa, x, rows.clone(), weights, columns.clone(), operand, sums);
-            for (row, sums) in rows.zip(sums.iter()) {
-                // SAFETY: each task has its own block of rows and columns.
-                unsafe { out.part(row, columns.start, columns.len()) }.copy_from_slice(sums);
-            }
-        });
-    });
+    (rows, Blocks::new(panels, width))
 }
 
-fn multiply_block<I: Isa>(
-    isa: I,
-    x: &Rows,
-    rows: Range<usize>,
-    weights: &Matrix,
-    columns: Range<usize>,
-    operand: &mut Operand,
-    sums: &mut Rows,
-) {
-    operand.reshape(rows.len());
-    sums.reshape(rows.len(), columns.len());
-    // A group of panels should stay in the L1 cache while the rows pass over it.
-    let block_depth = if I::WIDE { MAX_DEPTH / 2 } else { MAX_DEPTH };
-    for input in (0..weights.inputs).step_by(block_depth) {
-        let depth = block_depth.min(weights.inputs - input);
-        isa.enable(
+impl Products<'_> {
+    fn shape(&self) -> &Matrix {
+        (self.part)(0).1
+    }
+
+    /// Calls `finish` with a row, a panel, and that row's sums from the panel to the piece's end.
+    /// No two calls overlap.
+    #[inline(always)]
+    fn compute<I: Isa>(
+        &self,
+        isa: I,
+        crew: &Crew,
+        least_panels: usize,
+        finish: impl Fn(usize, usize, &[f32]) + Sync,
+    ) {
+        let most_rows = (0..self.count).map(|index| (self.part)(index).0.len()).max().unwrap_or(0);
+        let (packing, threads) = (self.shape().packing, crew.threads().div_ceil(self.count));
+        let (row_blocks, panel_blocks) = cut(most_rows, packing.panels, least_panels, threads);
+        let part_pieces = row_blocks.count() * panel_blocks.count();
+        crew.run(self.count * part_pieces, &|piece| {
+            let ((all_rows, weights), piece) = ((self.part)(piece / part_pieces), piece % part_pieces);
+            assert_eq!((weights.inputs, weights.packing.panels), (self.x.width, packing.panels));
+            let (rows, panels) = (
+                row_blocks.get(piece / panel_blocks.count()),
+                panel_blocks.get(piece % panel_blocks.count()),
+            );
+            let rows = all_rows.start + rows.start..all_rows.end.min(all_rows.start + rows.end);
+            if rows.is_empty() {
+                return;
+            }
+            SUMS.with_borrow_mut(|sums| {
+                isa.enable(
+                    #[inline(always)]
+                    || {
+                        multiply_piece(isa, self.x, rows.clone(), weights, panels.clone(), sums);
+                        for (index, row) in rows.enumerate() {
+                            finish(row, panels.start, sums.row(index));
+                        }
+                    },
+                );
+            });
+        });
+    }
+
+    /// `out = x · weightsᵀ`.
+    pub fn store<I: Isa>(&self, isa: I, crew: &Crew, out: &mut Rows) {
+        out.reshape(self.x.count(), self.shape().outputs);
+        self.combine(
+            isa,
+            crew,
+            out,
             #[inline(always)]
-            || {
-                for (index, row) in rows.clone().enumerate() {
-                    operand.set::<I>(index, &x.row(row)[input..input + depth]);
+            |_, sum| sum,
+        );
+    }
+
+    /// `out += factor · x · weightsᵀ`.
+    pub fn add<I: Isa>(&self, isa: I, crew: &Crew, factor: f32, out: &mut Rows) {
+        assert_eq!((out.count(), out.width()), (self.x.count(), self.shape().outputs));
+        self.combine(
+            isa,
+            crew,
+            out,
+            #[inline(always)]
+            move |old, sum| old + factor * sum,
+        );
+    }
+
+    #[inline(always)]
+    fn combine<I: Isa>(&self, isa: I, crew: &Crew, out: &mut Rows, join: impl Fn(f32, f32) -> f32 + Sync) {
+        let (width, out) = (out.width(), SharedRows::new(out));
+        self.compute(
+            isa,
+            crew,
+            1,
+            #[inline(always)]
+            |row, panel, sums| {
+                // SAFETY: calls do not overlap.
+                let out = unsafe { out.part(row, panel * LANES..width.min(panel * LANES + sums.len())) };
+                for (out, &sum) in out.iter_mut().zip(sums) {
+                    *out = join(*out, sum);
                 }
             },
         );
-        let panels = weights.panels(columns.start / LANES, columns.len().div_ceil(LANES), input, depth);
-        let sums = Sums { stride: sums.stride(), values: sums.values_mut(), resume: input > 0 };
-        multiply(isa, operand.rows(0, rows.len()), panels, sums);
+    }
+
+    /// `out = activation(x · gateᵀ) · (x · upᵀ)`, for the matrices inside `GatedMatrix`es.
+    pub fn gate<I: Isa>(&self, isa: I, crew: &Crew, activation: Activation, out: &mut Operand) {
+        let width = self.shape().outputs;
+        out.reshape::<I>(self.x.count(), width);
+        let out = SharedRows::new(&mut out.words);
+        self.compute(
+            isa,
+            crew,
+            2,
+            #[inline(always)]
+            |row, panel, sums| {
+                let mut gated = [[0.0; LANES]; GROUP_PANELS / 2];
+                for (gated, [gate, up]) in gated.iter_mut().zip(sums.as_chunks::<LANES>().0.as_chunks().0) {
+                    activate::<I>(activation, gate, up, gated);
+                }
+                let columns = panel / 2 * LANES..width.min((panel * LANES + sums.len()) / 2);
+                let gated = &gated.as_flattened()[..columns.len()];
+                // SAFETY: calls do not overlap, and a panel is a whole number of words.
+                fill_words(isa, unsafe { out.part(row, words_of::<I>(columns)) }, gated);
+            },
+        );
+    }
+}
+
+#[inline(always)]
+fn multiply_piece<I: Isa>(
+    isa: I,
+    x: &Operand,
+    rows: Range<usize>,
+    weights: &Matrix,
+    panels: Range<usize>,
+    sums: &mut Rows,
+) {
+    sums.reshape(rows.len(), panels.len() * LANES);
+    let block_lines = if rows.len() <= FEW_ROWS { SHALLOW_LINES } else { DEEP_LINES };
+    let mut panel = panels.start;
+    while panel < panels.end {
+        let strip = weights.packing.strip(weights.lines.as_slice(), panel..panels.end, rows.len());
+        let depths = Blocks::new(strip.pairs, block_lines / strip.pair_stride);
+        for depth in 0..depths.count() {
+            let pairs = depths.get(depth);
+            let left = Left::new(&x.words, rows.clone(), words_of::<I>(0..2 * pairs.start).end);
+            let strip = strip.over(pairs);
+            let ahead = strip.lines.as_ptr().wrapping_add(strip.pairs * strip.pair_stride);
+            multiply(isa, left, strip, Sums::new(sums, 0, (panel - panels.start) * LANES, depth > 0), ahead);
+        }
+        panel += strip.panels;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_narrowest_layer_has_a_piece_for_each_of_64_threads() {
+        for rows in 1..=1024 {
+            for (outputs, least_panels) in [(1024, 1), (2048, 2)] {
+                let (row_blocks, panel_blocks) = cut(rows, outputs / LANES, least_panels, 64);
+                assert!(row_blocks.count() * panel_blocks.count() >= 64, "{rows} x {outputs}");
+            }
+        }
     }
 }

@@ -3,8 +3,11 @@
 
 use std::f32::consts::{LN_2, LOG2_E};
 
-use super::isa::{Isa, LANES};
+use super::isa::{Isa, LANES, LEAST_EXPONENT};
 use crate::Activation;
+
+/// Adding this rounds to an integer and leaves its biased exponent in the low bits.
+pub const ROUNDER: f32 = 12_582_912.0 + 127.0;
 
 #[inline(always)]
 pub fn widen(bf16: u16) -> f32 {
@@ -24,11 +27,9 @@ pub fn mul_add<I: Isa>(a: f32, b: f32, c: f32) -> f32 {
 }
 
 /// `2^x` for `x` up to 126, to a relative error of 4e-6. Exactly 1 at 0, and exactly 0 below
-/// -100, which keeps slow subnormal numbers out of the products that follow.
+/// [`LEAST_EXPONENT`].
 #[inline(always)]
 pub fn exp2<I: Isa>(x: f32) -> f32 {
-    // Adding this rounds to an integer and leaves its biased exponent in the low bits.
-    const ROUNDER: f32 = 12_582_912.0 + 127.0;
     const TAYLOR: [f32; 6] = {
         let mut terms = [1.0; 6];
         let mut power = 1;
@@ -45,7 +46,7 @@ pub fn exp2<I: Isa>(x: f32) -> f32 {
         series = mul_add::<I>(series, fraction, TAYLOR[power]);
     }
     let result = series * f32::from_bits(rounded.to_bits() << 23);
-    if x < -100.0 { 0.0 } else { result }
+    if x < LEAST_EXPONENT { 0.0 } else { result }
 }
 
 #[inline(always)]
@@ -59,13 +60,18 @@ pub fn tanh<I: Isa>(x: f32) -> f32 {
     2.0 * sigmoid::<I>(2.0 * x) - 1.0
 }
 
+/// `out = activation(gate) · up`.
 #[inline(always)]
-pub fn activate<I: Isa>(activation: Activation, x: f32) -> f32 {
+pub fn activate<I: Isa>(activation: Activation, gate: &[f32], up: &[f32], out: &mut [f32]) {
     /// 2·√(2/π), since (1 + tanh(y)) / 2 is sigmoid(2y).
     const GELU_SCALE: f32 = 1.595_769;
-    match activation {
-        Activation::Silu => x * sigmoid::<I>(x),
-        Activation::GeluTanh => x * sigmoid::<I>(GELU_SCALE * (x + 0.044715 * x * x * x)),
+    // Both are x·sigmoid(ax + bx³), so the loop has no branch.
+    let (linear, cubic) = match activation {
+        Activation::Silu => (1.0, 0.0),
+        Activation::GeluTanh => (GELU_SCALE, GELU_SCALE * 0.044715),
+    };
+    for (out, (&x, up)) in out.iter_mut().zip(gate.iter().zip(up)) {
+        *out = x * sigmoid::<I>(x * mul_add::<I>(cubic * x, x, linear)) * up;
     }
 }
 

@@ -6,12 +6,17 @@
 mod attention;
 mod buffer;
 mod cache;
+mod ceilings;
+mod crew;
 mod experts;
+mod heads;
 mod isa;
 mod level;
 mod linear;
 mod math;
 mod matrix;
+mod operand;
+mod packing;
 mod plain;
 mod product;
 mod rowwise;
@@ -19,48 +24,60 @@ mod sampler;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use candle_core::{DType, Tensor};
-use rayon::prelude::*;
 
 use crate::{Activation, Attention, Backend, Draw, Experts, HeadTransform, Heads, Norm, PoolBatch, Row};
 use buffer::Rows;
 use cache::Cache;
+pub use ceilings::Ceilings;
+pub use crew::Crew;
 pub use level::Level;
 use level::with_isa;
-use matrix::Matrix;
+use linear::Products;
+use matrix::{GatedMatrix, Matrix};
+use operand::Operand;
 
 pub struct Cpu {
     level: Level,
-    threads: rayon::ThreadPool,
-    expert_workspaces: Mutex<Vec<experts::Workspace>>,
+    crew: Crew,
+    workspace: Mutex<Workspace>,
+}
+
+/// Buffers that live within one operation, kept for their allocations.
+#[derive(Default)]
+struct Workspace {
+    partial_attention: Rows,
+    experts: experts::Workspace,
 }
 
 impl Cpu {
+    /// The thread that calls an operation is one of the `threads`.
     pub fn new(level: Level, threads: usize) -> Result<Self> {
-        let threads = rayon::ThreadPoolBuilder::new()
-            .num_threads(threads)
-            .thread_name(|index| format!("cpu-{index}"))
-            .build()
-            .with_context(|| format!("cannot start {threads} threads; lower --threads"))?;
-        Ok(Self { level, threads, expert_workspaces: Mutex::default() })
+        Ok(Self { level, crew: Crew::new(threads)?, workspace: Mutex::default() })
+    }
+
+    fn workspace(&self) -> MutexGuard<'_, Workspace> {
+        self.workspace.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Backend for Cpu {
     type Rows = Rows;
+    type Operand = Operand;
     type Matrix = Matrix;
+    type GatedMatrix = GatedMatrix;
     type Vector = Vec<f32>;
     type Cache = Cache;
 
-    fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
-        self.threads.install(work)
+    fn matrix(&self, weights: &Tensor) -> Result<Matrix> {
+        with_isa!(self.level, isa => Matrix::pack(isa, &self.crew, weights))
     }
 
-    fn matrix(&self, weights: &Tensor) -> Result<Matrix> {
-        self.enter(|| Matrix::pack(weights))
+    fn gated_matrix(&self, gate_then_up: &Tensor) -> Result<GatedMatrix> {
+        with_isa!(self.level, isa => GatedMatrix::pack(isa, &self.crew, gate_then_up))
     }
 
     fn vector(&self, values: &Tensor) -> Result<Vec<f32>> {
@@ -68,11 +85,15 @@ impl Backend for Cpu {
     }
 
     fn cache(&self, heads: Heads, pages: usize) -> Result<Cache> {
-        Cache::new(heads, pages)
+        with_isa!(self.level, isa => Cache::new(isa, heads, pages))
     }
 
     fn empty(&self) -> Result<Rows> {
         Ok(Rows::default())
+    }
+
+    fn empty_operand(&self) -> Result<Operand> {
+        Ok(Operand::default())
     }
 
     fn upload(&self, values: &Tensor) -> Result<Rows> {
@@ -80,7 +101,7 @@ impl Backend for Cpu {
         let values: Vec<Vec<f32>> = values.to_dtype(DType::F32)?.to_vec2()?;
         let mut rows = Rows::default();
         rows.reshape(count, width);
-        rows.update(&|index, row| row.copy_from_slice(&values[index]));
+        rows.update(&self.crew, &|index, row| row.copy_from_slice(&values[index]));
         Ok(rows)
     }
 
@@ -95,27 +116,51 @@ impl Backend for Cpu {
             table.outputs
         );
         out.reshape(rows.len(), table.inputs);
-        out.update(&|index, row| table.read_row(rows[index].token as usize, scale, row));
+        out.update(&self.crew, &|index, row| table.read_row(rows[index].token as usize, scale, row));
         Ok(())
     }
 
-    fn linear(&self, x: &Rows, weights: &Matrix, out: &mut Rows) -> Result<()> {
-        with_isa!(self.level, isa => linear::linear(isa, x, weights, out));
+    fn operand(&self, x: &Rows, norm: Option<&Norm<Self>>, out: &mut Operand) -> Result<()> {
+        with_isa!(self.level, isa => rowwise::operand(isa, &self.crew, x, norm, out));
         Ok(())
     }
 
-    fn norm(&self, x: &Rows, norm: &Norm<Self>, out: &mut Rows) -> Result<()> {
-        with_isa!(self.level, isa => rowwise::norm(isa, x, norm, out));
+    fn linear(&self, x: &Operand, weights: &Matrix, out: &mut Rows) -> Result<()> {
+        let products = Products { x, count: 1, part: &|_| (0..x.count(), weights) };
+        with_isa!(self.level, isa => products.store(isa, &self.crew, out));
         Ok(())
     }
 
-    fn add(&self, x: &mut Rows, factor: f32, y: &Rows) -> Result<()> {
-        with_isa!(self.level, isa => rowwise::add(isa, x, factor, y));
+    fn linear_add(&self, x: &Operand, weights: &Matrix, factor: f32, sum: &mut Rows) -> Result<()> {
+        let products = Products { x, count: 1, part: &|_| (0..x.count(), weights) };
+        with_isa!(self.level, isa => products.add(isa, &self.crew, factor, sum));
+        Ok(())
+    }
+
+    fn linear_gated(
+        &self,
+        x: &Operand,
+        weights: &GatedMatrix,
+        activation: Activation,
+        out: &mut Operand,
+    ) -> Result<()> {
+        let products = Products { x, count: 1, part: &|_| (0..x.count(), &weights.0) };
+        with_isa!(self.level, isa => products.gate(isa, &self.crew, activation, out));
+        Ok(())
+    }
+
+    fn norm(&self, x: &mut Rows, norm: &Norm<Self>) -> Result<()> {
+        with_isa!(self.level, isa => rowwise::norm(isa, &self.crew, x, norm));
+        Ok(())
+    }
+
+    fn add(&self, x: &mut Rows, factor: f32, y: &Rows, norm: Option<&Norm<Self>>) -> Result<()> {
+        with_isa!(self.level, isa => rowwise::add(isa, &self.crew, x, factor, y, norm));
         Ok(())
     }
 
     fn scale(&self, x: &mut Rows, factor: f32, cap: Option<f32>) -> Result<()> {
-        with_isa!(self.level, isa => rowwise::scale(isa, x, factor, cap));
+        with_isa!(self.level, isa => rowwise::scale(isa, &self.crew, x, factor, cap));
         Ok(())
     }
 
@@ -124,21 +169,20 @@ impl Backend for Cpu {
         activation: Activation,
         gate: &Rows,
         up: (&Rows, usize),
-        width: usize,
-        out: &mut Rows,
+        out: &mut Operand,
     ) -> Result<()> {
-        with_isa!(self.level, isa => rowwise::gated(isa, activation, gate, up, width, out));
+        with_isa!(self.level, isa => rowwise::gated(isa, &self.crew, activation, gate, up, out));
         Ok(())
     }
 
     fn select(&self, x: &Rows, indices: &[u32], out: &mut Rows) -> Result<()> {
-        rowwise::select(x, indices, out);
+        rowwise::select(&self.crew, x, indices, out);
         Ok(())
     }
 
     fn angles(&self, frequencies: &Vec<f32>, rows: &[Row], out: &mut Rows) -> Result<()> {
         out.reshape(rows.len(), 2 * frequencies.len());
-        out.update(&|index, row| {
+        out.update(&self.crew, &|index, row| {
             let (cosines, sines) = row.split_at_mut(frequencies.len());
             for ((cos, sin), frequency) in cosines.iter_mut().zip(sines).zip(frequencies) {
                 // The system's sine could differ from one machine's C library to the next.
@@ -154,27 +198,29 @@ impl Backend for Cpu {
         transform: &HeadTransform<Self>,
         store: Option<(&mut Cache, &PoolBatch)>,
     ) -> Result<()> {
-        with_isa!(self.level, isa => rowwise::transform_heads(isa, qkv, transform));
-        if let Some((cache, pool)) = store {
-            cache.store(qkv, transform.heads, pool);
-        }
+        with_isa!(self.level, isa => heads::rope_and_store(isa, &self.crew, qkv, transform, store));
         Ok(())
     }
 
-    fn attend(&self, qkv: &Rows, cache: &Cache, attention: &Attention, out: &mut Rows) -> Result<()> {
-        with_isa!(self.level, isa => attention::attend(isa, qkv, cache, attention, out));
+    fn attend(&self, qkv: &Rows, cache: &Cache, attention: &Attention, out: &mut Operand) -> Result<()> {
+        let partials = &mut self.workspace().partial_attention;
+        with_isa!(self.level, isa => attention::attend(isa, &self.crew, (qkv, cache), attention, partials, out));
         Ok(())
     }
 
-    fn experts(&self, x: &Rows, router: &Rows, experts: &Experts<Self>, out: &mut Rows) -> Result<()> {
-        let mut workspaces = self.expert_workspaces.lock().unwrap_or_else(PoisonError::into_inner);
-        with_isa!(self.level, isa => experts::mix(isa, x, router, experts, &mut workspaces, out));
+    fn experts(&self, x: &Operand, router: &Rows, experts: &Experts<Self>, out: &mut Rows) -> Result<()> {
+        let workspace = &mut self.workspace().experts;
+        with_isa!(self.level, isa => experts::mix(isa, &self.crew, (x, router), experts, workspace, out));
         Ok(())
     }
 
     fn sample(&self, logits: &Rows, draws: &[Draw]) -> Result<Vec<u32>> {
-        let draw_token =
-            |(row, draw)| with_isa!(self.level, isa => sampler::draw_token(isa, logits.row(row), draw));
-        draws.par_iter().enumerate().map(draw_token).collect()
+        let tokens: Vec<_> = draws.iter().map(|_| OnceLock::new()).collect();
+        self.crew.run(draws.len(), &|row| {
+            tokens[row].get_or_init(
+                || with_isa!(self.level, isa => sampler::draw_token(isa, logits.row(row), &draws[row])),
+            );
+        });
+        tokens.into_iter().filter_map(OnceLock::into_inner).collect()
     }
 }

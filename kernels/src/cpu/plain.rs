@@ -2,13 +2,20 @@
 
 use std::array::from_fn;
 
-use super::isa::{Isa, LANES, Line};
-use super::math::widen;
+use super::isa::{Isa, LANES, LEAST_EXPONENT, Line};
+use super::math::{ROUNDER, mul_add, widen};
 
 /// With `PAIRED`, a model of the AVX-512 BF16 level (its operands, tiles and order of sums), so
 /// that machines without it still test those paths.
 #[derive(Clone, Copy)]
 pub struct Plain<const PAIRED: bool>;
+
+/// For numbers of modest size. `f32::floor` is a call on CPUs that have no such instruction.
+#[inline(always)]
+fn floor(x: f32) -> f32 {
+    let nearest = x + ROUNDER - ROUNDER;
+    if nearest > x { nearest - 1.0 } else { nearest }
+}
 
 impl<const PAIRED: bool> Isa for Plain<PAIRED> {
     type Vector = [f32; LANES];
@@ -30,6 +37,39 @@ impl<const PAIRED: bool> Isa for Plain<PAIRED> {
     #[inline(always)]
     fn store(self, vector: Self::Vector, out: &mut [f32; LANES]) {
         *out = vector;
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Self::Vector {
+        [value; LANES]
+    }
+
+    #[inline(always)]
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        from_fn(|lane| a[lane] + b[lane])
+    }
+
+    #[inline(always)]
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        from_fn(|lane| if a[lane] > b[lane] { a[lane] } else { b[lane] })
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+        from_fn(|lane| mul_add::<Self>(a[lane], b[lane], c[lane]))
+    }
+
+    #[inline(always)]
+    fn fraction(self, x: Self::Vector) -> Self::Vector {
+        x.map(|x| x - floor(x))
+    }
+
+    #[inline(always)]
+    fn shift_exponent(self, value: Self::Vector, exponent: Self::Vector) -> Self::Vector {
+        let power = |exponent: f32| f32::from_bits((floor(exponent) + ROUNDER).to_bits() << 23);
+        from_fn(
+            |lane| if exponent[lane] < LEAST_EXPONENT { 0.0 } else { value[lane] * power(exponent[lane]) },
+        )
     }
 
     #[inline(always)]

@@ -3,198 +3,197 @@
 //! Each output is a single chain of multiply-adds over its inputs in order. Tiling only decides
 //! which chains run side by side, so a row's result never depends on the other rows.
 
+use std::ops::Range;
+
 use super::buffer::Rows;
 use super::isa::{Isa, LANES, Line};
-use super::math::narrow;
+use super::packing::{GROUP_PANELS, Strip};
 
-/// The most inputs in one product, which is also the largest head size.
-pub const MAX_DEPTH: usize = 512;
-/// Constant, so that a tile reaches its rows by displacement; and an odd number of cache lines,
-/// so that they fall in different cache sets.
-const OPERAND_STRIDE: usize = MAX_DEPTH + LANES;
 /// Rows whose sums stay in registers: 12 of AVX2's 16, or 24 of AVX-512's 32.
 pub const TILE_ROWS: usize = 6;
 
-/// The left side of a product, in the form that the instruction set multiplies.
-#[derive(Default)]
-pub struct Operand(Rows);
-
-impl Operand {
-    pub fn reshape(&mut self, rows: usize) {
-        self.0.reshape(rows, OPERAND_STRIDE);
-    }
-
-    #[inline(always)]
-    pub fn set<I: Isa>(&mut self, row: usize, values: &[f32]) {
-        let words = self.0.row_mut(row);
-        if I::PAIRED {
-            for (half, &value) in bytemuck::cast_slice_mut::<f32, u16>(words).iter_mut().zip(values) {
-                *half = narrow(value);
-            }
-        } else {
-            words[..values.len()].copy_from_slice(values);
-        }
-    }
-
-    #[inline(always)]
-    pub fn rows(&self, first: usize, count: usize) -> &[f32] {
-        &self.0.values()[first * OPERAND_STRIDE..][..count * OPERAND_STRIDE]
-    }
+/// Rows of operand words.
+#[derive(Clone, Copy)]
+pub struct Left<'a> {
+    words: &'a [f32],
+    stride: usize,
+    rows: usize,
 }
 
-/// The right side: `count` panels of 16 columns, `stride` lines apart, each `pairs` lines deep.
-#[derive(Clone, Copy)]
-pub struct Panels<'a> {
-    pub lines: &'a [Line],
-    pub count: usize,
-    pub stride: usize,
-    pub pairs: usize,
+impl<'a> Left<'a> {
+    #[inline(always)]
+    pub fn new(words: &'a Rows, rows: Range<usize>, first_word: usize) -> Self {
+        let stride = words.stride();
+        Self { words: &words.values()[rows.start * stride + first_word..], stride, rows: rows.len() }
+    }
+
+    #[inline(always)]
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
 }
 
 /// Where the sums go, and whether they continue from what is there.
 pub struct Sums<'a> {
-    pub values: &'a mut [f32],
-    pub stride: usize,
-    pub resume: bool,
+    values: &'a mut [f32],
+    stride: usize,
+    resume: bool,
 }
 
-/// One tile's view of the product.
-#[derive(Clone, Copy)]
-struct Tile {
-    operand: *const f32,
+impl<'a> Sums<'a> {
+    #[inline(always)]
+    pub fn new(sums: &'a mut Rows, row: usize, column: usize, resume: bool) -> Self {
+        let stride = sums.stride();
+        Self { values: &mut sums.values_mut()[row * stride + column..], stride, resume }
+    }
+}
+
+/// Everything that a column of tiles needs, checked.
+struct Tiles {
+    words: *const f32,
+    words_stride: usize,
     lines: *const Line,
     panel_stride: usize,
+    pair_stride: usize,
     pairs: usize,
     sums: *mut f32,
     sums_stride: usize,
     resume: bool,
-    /// The tiles over one group of panels each prefetch a share of the next group, so that
-    /// memory streams evenly while they compute.
+    /// Each tile prefetches a share of the next strip, so memory streams evenly while they compute.
     ahead: *const u8,
     ahead_step: usize,
 }
 
-/// Multiplies `operand`, from [`Operand::rows`], by `panels`.
-pub fn multiply<I: Isa>(isa: I, operand: &[f32], panels: Panels, sums: Sums) {
-    let rows = operand.len() / OPERAND_STRIDE;
-    assert!(rows > 0 && panels.count > 0 && 2 * panels.pairs <= MAX_DEPTH);
-    assert!((panels.count - 1) * panels.stride + panels.pairs <= panels.lines.len());
-    assert!((rows - 1) * sums.stride + panels.count * LANES <= sums.values.len());
+/// Multiplies `left` by `strip`, and meanwhile fetches a strip of the same shape at `ahead`, which
+/// need not be valid. The instruction set must be enabled in the caller.
+#[inline(always)]
+pub fn multiply<I: Isa>(isa: I, left: Left, strip: Strip, sums: Sums, ahead: *const Line) {
+    let Strip { panels, pairs, panel_stride, pair_stride, .. } = strip;
+    let (rows, words) = (left.rows, if I::PAIRED { pairs } else { 2 * pairs });
+    assert!(rows > 0 && pairs > 0 && (rows - 1) * left.stride + words <= left.words.len());
+    assert!(matches!((panels, panel_stride, pair_stride), (1 | 2, ..) | (GROUP_PANELS, 1, GROUP_PANELS)));
+    assert!((panels - 1) * panel_stride + (pairs - 1) * pair_stride < strip.lines.len());
+    assert!((rows - 1) * sums.stride + panels * LANES <= sums.values.len());
 
-    let tiles = rows.div_ceil(TILE_ROWS);
-    let (short_height, tall_tiles) = (rows / tiles, rows % tiles);
-    let ahead_step = size_of::<Line>().div_ceil(tiles);
-    let mut panel = 0;
-    while panel < panels.count {
-        // Few rows need more columns to hide the latency of a multiply-add.
-        let width = match panels.count - panel {
-            4.. if I::WIDE => 4,
-            2.. if rows <= 2 => 2,
-            _ => 1,
-        };
-        let lines = panels.lines[panel * panels.stride..].as_ptr();
-        let mut row = 0;
-        for index in 0..tiles {
-            let height = short_height + usize::from(index < tall_tiles);
-            let next_group = lines.wrapping_add(width * panels.stride).cast::<u8>();
-            let tile = Tile {
-                operand: operand[row * OPERAND_STRIDE..].as_ptr(),
-                lines,
-                panel_stride: panels.stride,
-                pairs: panels.pairs,
-                sums: sums.values[row * sums.stride + panel * LANES..].as_mut_ptr(),
-                sums_stride: sums.stride,
-                resume: sums.resume,
-                ahead: next_group.wrapping_add(index * panels.pairs * ahead_step),
-                ahead_step,
-            };
-            // SAFETY: the tile's rows and panels lie within those that the assertions checked.
-            unsafe {
-                match (width, height) {
-                    (4, _) if I::WIDE => tile.run_rows::<I, 4>(isa, height),
-                    (2, 1) => tile.run::<I, 1, 2>(isa),
-                    (2, _) => tile.run::<I, 2, 2>(isa),
-                    _ => tile.run_rows::<I, 1>(isa, height),
-                }
+    let count = rows.div_ceil(TILE_ROWS);
+    let mut tiles = Tiles {
+        words: left.words.as_ptr(),
+        words_stride: left.stride,
+        lines: strip.lines.as_ptr(),
+        panel_stride,
+        pair_stride,
+        pairs,
+        sums: sums.values.as_mut_ptr(),
+        sums_stride: sums.stride,
+        resume: sums.resume,
+        ahead: ahead.cast(),
+        ahead_step: (pair_stride * size_of::<Line>()).div_ceil(count),
+    };
+    // Heights differ by one at most: a tile of one or two rows would wait on its own sums.
+    let (short, tall) = (rows / count, rows % count);
+    for (height, count) in [(short + 1, tall), (short, count - tall)] {
+        // SAFETY: the heights add up to the rows, and the shape is that which the assertions checked.
+        unsafe {
+            match (panels, height) {
+                _ if count == 0 => {}
+                (GROUP_PANELS, _) if I::WIDE => tiles.run_of_height::<I, GROUP_PANELS>(isa, height, count),
+                (2, 1) => tiles.run::<I, 1, 2>(isa, count),
+                (2, 2) => tiles.run::<I, 2, 2>(isa, count),
+                (1, _) => tiles.run_of_height::<I, 1>(isa, height, count),
+                _ => unreachable!("the strip was cut for other rows or another instruction set"),
             }
-            row += height;
         }
-        panel += width;
     }
 }
 
-impl Tile {
+impl Tiles {
     /// # Safety
     /// As for [`Self::run`], with `ROWS = height`.
     #[inline(always)]
-    unsafe fn run_rows<I: Isa, const PANELS: usize>(&self, isa: I, height: usize) {
+    unsafe fn run_of_height<I: Isa, const PANELS: usize>(&mut self, isa: I, height: usize, count: usize) {
         // SAFETY: passed on from the caller.
         unsafe {
             match height {
-                1 => self.run::<I, 1, PANELS>(isa),
-                2 => self.run::<I, 2, PANELS>(isa),
-                3 => self.run::<I, 3, PANELS>(isa),
-                4 => self.run::<I, 4, PANELS>(isa),
-                5 => self.run::<I, 5, PANELS>(isa),
-                _ => self.run::<I, TILE_ROWS, PANELS>(isa),
+                1 => self.run::<I, 1, PANELS>(isa, count),
+                2 => self.run::<I, 2, PANELS>(isa, count),
+                3 => self.run::<I, 3, PANELS>(isa, count),
+                4 => self.run::<I, 4, PANELS>(isa, count),
+                5 => self.run::<I, 5, PANELS>(isa, count),
+                _ => self.run::<I, TILE_ROWS, PANELS>(isa, count),
             }
         }
+    }
+
+    /// Computes `count` tiles and moves past them. A function of its own, so that the caller's
+    /// values do not compete for its registers.
+    ///
+    /// # Safety
+    /// The pointers must be valid for `count * ROWS` rows and `PANELS` panels of `pairs` lines.
+    #[inline(never)]
+    unsafe fn run<I: Isa, const ROWS: usize, const PANELS: usize>(&mut self, isa: I, count: usize) {
+        isa.enable(
+            #[inline(always)]
+            move || {
+                for _ in 0..count {
+                    // SAFETY: passed on from the caller.
+                    unsafe { self.tile::<I, ROWS, PANELS>(isa) };
+                    self.words = self.words.wrapping_add(ROWS * self.words_stride);
+                    self.sums = self.sums.wrapping_add(ROWS * self.sums_stride);
+                    self.ahead = self.ahead.wrapping_add(self.pairs * self.ahead_step);
+                }
+            },
+        );
     }
 
     /// # Safety
     /// The pointers must be valid for `ROWS` rows and `PANELS` panels of `pairs` lines.
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
-    unsafe fn run<I: Isa, const ROWS: usize, const PANELS: usize>(&self, isa: I) {
-        isa.enable(
-            #[inline(always)]
-            move || {
-                let tile = *self;
-                let words_per_pair = if I::PAIRED { 1 } else { 2 };
-                let place = |row: usize, panel: usize| {
-                    tile.sums.wrapping_add(row * tile.sums_stride + panel * LANES).cast::<[f32; LANES]>()
-                };
-                let zero = isa.load(&[0.0; LANES]);
-                let mut sums = [[zero; PANELS]; ROWS];
-                // SAFETY: every access is to a row below ROWS, a panel below PANELS and a pair
-                // below `pairs`, which the caller vouches for.
-                unsafe {
-                    if tile.resume {
-                        for row in 0..ROWS {
-                            for panel in 0..PANELS {
-                                sums[row][panel] = isa.load(&*place(row, panel));
-                            }
-                        }
+    unsafe fn tile<I: Isa, const ROWS: usize, const PANELS: usize>(&self, isa: I) {
+        let Self { words, words_stride, mut lines, sums: out, sums_stride, mut ahead, ahead_step, .. } =
+            *self;
+        let (panel_stride, pair_stride) =
+            if PANELS == GROUP_PANELS { (1, GROUP_PANELS) } else { (self.panel_stride, self.pair_stride) };
+        let words_per_pair = if I::PAIRED { 1 } else { 2 };
+        let place = |row: usize, panel: usize| {
+            out.wrapping_add(row * sums_stride + panel * LANES).cast::<[f32; LANES]>()
+        };
+        let zero = isa.splat(0.0);
+        let mut sums = [[zero; PANELS]; ROWS];
+        // SAFETY: every access is to a row below ROWS, a panel below PANELS and a pair below
+        // `pairs`, which the caller vouches for.
+        unsafe {
+            if self.resume {
+                for row in 0..ROWS {
+                    for panel in 0..PANELS {
+                        sums[row][panel] = isa.load(&*place(row, panel));
                     }
-                    for pair in 0..tile.pairs {
-                        for panel in 0..PANELS {
-                            isa.prefetch(tile.ahead.wrapping_add(
-                                panel * tile.panel_stride * size_of::<Line>() + pair * tile.ahead_step,
-                            ));
-                        }
-                        for word in 0..words_per_pair {
-                            let mut weights = [zero; PANELS];
-                            for panel in 0..PANELS {
-                                weights[panel] =
-                                    isa.weights(&*tile.lines.add(panel * tile.panel_stride + pair), word);
-                            }
-                            for row in 0..ROWS {
-                                let operand =
-                                    *tile.operand.add(row * OPERAND_STRIDE + pair * words_per_pair + word);
-                                for panel in 0..PANELS {
-                                    sums[row][panel] =
-                                        isa.accumulate(sums[row][panel], operand, weights[panel]);
-                                }
-                            }
-                        }
+                }
+            }
+            for pair in 0..self.pairs {
+                for panel in 0..PANELS {
+                    isa.prefetch(ahead.wrapping_add(panel * panel_stride * size_of::<Line>()));
+                }
+                ahead = ahead.wrapping_add(ahead_step);
+                for word in 0..words_per_pair {
+                    let mut weights = [zero; PANELS];
+                    for panel in 0..PANELS {
+                        weights[panel] = isa.weights(&*lines.add(panel * panel_stride), word);
                     }
                     for row in 0..ROWS {
+                        let operand = *words.add(row * words_stride + pair * words_per_pair + word);
                         for panel in 0..PANELS {
-                            isa.store(sums[row][panel], &mut *place(row, panel));
+                            sums[row][panel] = isa.accumulate(sums[row][panel], operand, weights[panel]);
                         }
                     }
                 }
-            },
-        );
+                lines = lines.wrapping_add(pair_stride);
+            }
+            for row in 0..ROWS {
+                for panel in 0..PANELS {
+                    isa.store(sums[row][panel], &mut *place(row, panel));
+                }
+            }
+        }
     }
 }

@@ -1,25 +1,38 @@
 //! Operations that treat each row alone.
 
+use std::cell::RefCell;
+
 use super::Cpu;
 use super::buffer::Rows;
+use super::crew::Crew;
 use super::isa::Isa;
 use super::math::{activate, sum_of, tanh};
-use crate::{Activation, HeadTransform, Norm};
+use super::operand::{Operand, fill_words};
+use crate::{Activation, Norm};
 
-/// Visits every row of `$rows` in parallel, with the instruction set enabled in the body.
+thread_local! {
+    static ROW: RefCell<Rows> = RefCell::default();
+}
+
+/// Visits every row of `$rows` in parallel, with the instruction set enabled in the body and a
+/// spare row of `$width` values.
 macro_rules! each_row {
-    ($isa:expr, $rows:expr, |$index:pat_param, $row:ident| $body:block) => {
-        $rows.update(&|$index, $row| {
-            $isa.enable(
-                #[inline(always)]
-                || $body,
-            )
+    ($isa:expr, $crew:expr, $rows:expr, $width:expr, |$index:pat_param, $row:ident, $spare:pat_param| $body:block) => {
+        $rows.update($crew, &|$index, $row| {
+            ROW.with_borrow_mut(|spare| {
+                spare.reshape(1, $width);
+                let $spare = spare.row_mut(0);
+                $isa.enable(
+                    #[inline(always)]
+                    || $body,
+                )
+            })
         })
     };
 }
 
 #[inline(always)]
-fn normalise(values: &mut [f32], norm: &Norm<Cpu>) {
+pub fn normalise(values: &mut [f32], norm: &Norm<Cpu>) {
     for run in values.chunks_mut(norm.width) {
         let factor = 1.0 / (sum_of(run, |value| value * value) / norm.width as f32 + norm.epsilon).sqrt();
         for (value, weight) in run.iter_mut().zip(&norm.weight) {
@@ -28,36 +41,37 @@ fn normalise(values: &mut [f32], norm: &Norm<Cpu>) {
     }
 }
 
+/// `values`, or their norm in `spare`.
 #[inline(always)]
-fn rotate(heads: &mut [f32], angles: &[f32]) {
-    let (cos, sin) = angles.split_at(angles.len() / 2);
-    for head in heads.chunks_mut(angles.len()) {
-        let (first, second) = head.split_at_mut(cos.len());
-        for ((first, second), (cos, sin)) in first.iter_mut().zip(second).zip(cos.iter().zip(sin)) {
-            (*first, *second) = (*first * cos - *second * sin, *second * cos + *first * sin);
-        }
-    }
+fn normed<'a>(values: &'a [f32], norm: Option<&Norm<Cpu>>, spare: &'a mut [f32]) -> &'a [f32] {
+    let Some(norm) = norm else { return values };
+    spare.copy_from_slice(values);
+    normalise(spare, norm);
+    spare
 }
 
-pub fn norm<I: Isa>(isa: I, x: &Rows, norm: &Norm<Cpu>, out: &mut Rows) {
-    out.reshape(x.count(), x.width());
-    each_row!(isa, out, |index, row| {
-        row.copy_from_slice(x.row(index));
-        normalise(row, norm);
+pub fn norm<I: Isa>(isa: I, crew: &Crew, x: &mut Rows, norm: &Norm<Cpu>) {
+    each_row!(isa, crew, x, 0, |_, row, _| { normalise(row, norm) });
+}
+
+pub fn operand<I: Isa>(isa: I, crew: &Crew, x: &Rows, norm: Option<&Norm<Cpu>>, out: &mut Operand) {
+    out.reshape::<I>(x.count(), x.width());
+    each_row!(isa, crew, out.words, x.width(), |index, words, spare| {
+        fill_words(isa, words, normed(x.row(index), norm, spare));
     });
 }
 
-pub fn add<I: Isa>(isa: I, x: &mut Rows, factor: f32, y: &Rows) {
+pub fn add<I: Isa>(isa: I, crew: &Crew, x: &mut Rows, factor: f32, y: &Rows, norm: Option<&Norm<Cpu>>) {
     assert_eq!((x.count(), x.width()), (y.count(), y.width()));
-    each_row!(isa, x, |index, row| {
-        for (x, y) in row.iter_mut().zip(y.row(index)) {
+    each_row!(isa, crew, x, y.width(), |index, row, spare| {
+        for (x, y) in row.iter_mut().zip(normed(y.row(index), norm, spare)) {
             *x += factor * y;
         }
     });
 }
 
-pub fn scale<I: Isa>(isa: I, x: &mut Rows, factor: f32, cap: Option<f32>) {
-    each_row!(isa, x, |_, row| {
+pub fn scale<I: Isa>(isa: I, crew: &Crew, x: &mut Rows, factor: f32, cap: Option<f32>) {
+    each_row!(isa, crew, x, 0, |_, row, _| {
         for x in row {
             *x = match cap {
                 Some(cap) => cap * tanh::<I>(*x * (factor / cap)),
@@ -69,42 +83,20 @@ pub fn scale<I: Isa>(isa: I, x: &mut Rows, factor: f32, cap: Option<f32>) {
 
 pub fn gated<I: Isa>(
     isa: I,
+    crew: &Crew,
     activation: Activation,
     gate: &Rows,
     (up, up_start): (&Rows, usize),
-    width: usize,
-    out: &mut Rows,
+    out: &mut Operand,
 ) {
-    out.reshape(gate.count(), width);
-    each_row!(isa, out, |index, row| {
-        let (gate, up) = (&gate.row(index)[..width], &up.row(index)[up_start..][..width]);
-        for (out, (&gate, up)) in row.iter_mut().zip(gate.iter().zip(up)) {
-            *out = activate::<I>(activation, gate) * up;
-        }
+    out.reshape::<I>(gate.count(), gate.width());
+    each_row!(isa, crew, out.words, gate.width(), |index, words, spare| {
+        activate::<I>(activation, gate.row(index), &up.row(index)[up_start..][..gate.width()], spare);
+        fill_words(isa, words, spare);
     });
 }
 
-pub fn select(x: &Rows, indices: &[u32], out: &mut Rows) {
+pub fn select(crew: &Crew, x: &Rows, indices: &[u32], out: &mut Rows) {
     out.reshape(indices.len(), x.width());
-    out.update(&|index, row| row.copy_from_slice(x.row(indices[index] as usize)));
-}
-
-pub fn transform_heads<I: Isa>(isa: I, qkv: &mut Rows, transform: &HeadTransform<Cpu>) {
-    let heads = transform.heads;
-    each_row!(isa, qkv, |index, row| {
-        let (queries, rest) = row.split_at_mut(heads.query_width());
-        let (keys, values) = rest.split_at_mut(rest.len() / 2);
-        for (part, norm, angles) in [
-            (queries, transform.query_norm, transform.angles),
-            (keys, transform.key_norm, transform.angles),
-            (values, transform.value_norm, None),
-        ] {
-            if let Some(norm) = norm {
-                normalise(part, norm);
-            }
-            if let Some(angles) = angles {
-                rotate(part, angles.row(index));
-            }
-        }
-    });
+    out.update(crew, &|index, row| row.copy_from_slice(x.row(indices[index] as usize)));
 }

@@ -13,12 +13,19 @@ use crate::{Draw, Sampling};
 /// Tokens whose weights are summed in f32 before the sums continue in f64.
 const BLOCK_TOKENS: usize = 256;
 
+#[derive(Default)]
+struct Scratch {
+    weights: Vec<f32>,
+    ranked: Vec<u32>,
+    masses: Vec<f64>,
+}
+
 thread_local! {
-    static SCRATCH: RefCell<(Vec<f32>, Vec<u32>)> = RefCell::default();
+    static SCRATCH: RefCell<Scratch> = RefCell::default();
 }
 
 pub fn draw_token<I: Isa>(isa: I, logits: &[f32], draw: &Draw) -> Result<u32> {
-    SCRATCH.with_borrow_mut(|(weights, ranked)| {
+    SCRATCH.with_borrow_mut(|Scratch { weights, ranked, masses }| {
         isa.enable(
             #[inline(always)]
             || {
@@ -26,27 +33,46 @@ pub fn draw_token<I: Isa>(isa: I, logits: &[f32], draw: &Draw) -> Result<u32> {
                 ensure!(sum_of(logits, |logit| logit * 0.0) == 0.0, NOT_FINITE);
                 weights.clear();
                 weights.extend_from_slice(logits);
-                if draw.allowed.is_some() {
-                    for (_, weight) in
-                        weights.iter_mut().enumerate().filter(|(token, _)| !draw.allows(*token))
-                    {
-                        *weight = f32::NEG_INFINITY;
-                    }
+                if let Some(allowed) = draw.allowed {
+                    forbid(weights, allowed);
                 }
                 let peak = maximum(weights);
                 ensure!(peak.is_finite(), NONE_ALLOWED);
                 if draw.sampling.is_greedy() {
-                    return Ok(weights.iter().position(|&logit| logit == peak).unwrap_or(0) as u32);
+                    return Ok(first_equal(weights, peak) as u32);
                 }
                 let scale = (LOG2_E / draw.sampling.temperature).min(f32::MAX);
                 for weight in weights.iter_mut() {
                     *weight = exp2::<I>((*weight - peak) * scale);
                 }
                 drop_unlikely(weights, draw.sampling, ranked);
-                Ok(point_at(weights, draw.uniform) as u32)
+                Ok(point_at(weights, draw.uniform, masses) as u32)
             },
         )
     })
+}
+
+#[inline(always)]
+fn forbid(logits: &mut [f32], allowed: &[u32]) {
+    for (index, logits) in logits.chunks_mut(32).enumerate() {
+        let word = allowed.get(index).copied().unwrap_or(0);
+        for (bit, logit) in (0..32).zip(logits) {
+            *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+        }
+    }
+}
+
+/// Looks a block at a time, since a search that can stop at any value is not vectorised.
+#[inline(always)]
+fn first_equal(values: &[f32], wanted: f32) -> usize {
+    let mut first = 0;
+    for block in values.chunks(BLOCK_TOKENS) {
+        if block.iter().fold(false, |found, &value| found | (value == wanted)) {
+            break;
+        }
+        first += block.len();
+    }
+    first + values[first..].iter().position(|&value| value == wanted).unwrap_or(0)
 }
 
 /// Zeroes the weights outside top-k and top-p, by repeated selection.
@@ -85,13 +111,13 @@ fn drop_unlikely(weights: &mut [f32], sampling: Sampling, ranked: &mut Vec<u32>)
 
 /// The token at which the running sum of the weights passes `uniform` times their total.
 #[inline(always)]
-fn point_at(weights: &[f32], uniform: f64) -> usize {
-    let mut masses = Vec::with_capacity(weights.len().div_ceil(BLOCK_TOKENS));
+fn point_at(weights: &[f32], uniform: f64, masses: &mut Vec<f64>) -> usize {
+    masses.clear();
     for block in weights.chunks(BLOCK_TOKENS) {
         masses.push(f64::from(sum_of(block, |weight| weight)));
     }
     let target = uniform * masses.iter().sum::<f64>();
-    let (block, rest) = passing(masses.into_iter(), target);
+    let (block, rest) = passing(masses.iter().copied(), target);
     let tokens = weights[block * BLOCK_TOKENS..].iter().take(BLOCK_TOKENS);
     block * BLOCK_TOKENS + passing(tokens.map(|&weight| f64::from(weight)), rest).0
 }

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::isa::{Isa, LANES, Line};
+use super::isa::{Isa, LANES, LEAST_EXPONENT, Line};
 
 /// Selects the second bf16 of a pair, which is then already an f32.
 const HIGH_HALF: i32 = 0xffff_0000_u32 as i32;
@@ -56,6 +56,52 @@ impl Isa for Avx2 {
     }
 
     #[inline(always)]
+    fn splat(self, value: f32) -> Self::Vector {
+        // SAFETY: `self` proves AVX.
+        unsafe { [_mm256_set1_ps(value); 2] }
+    }
+
+    #[inline(always)]
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        // SAFETY: `self` proves AVX.
+        unsafe { [_mm256_add_ps(a[0], b[0]), _mm256_add_ps(a[1], b[1])] }
+    }
+
+    #[inline(always)]
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        // SAFETY: `self` proves AVX.
+        unsafe { [_mm256_max_ps(a[0], b[0]), _mm256_max_ps(a[1], b[1])] }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+        // SAFETY: `self` proves FMA.
+        unsafe { [_mm256_fmadd_ps(a[0], b[0], c[0]), _mm256_fmadd_ps(a[1], b[1], c[1])] }
+    }
+
+    #[inline(always)]
+    fn fraction(self, x: Self::Vector) -> Self::Vector {
+        // SAFETY: `self` proves AVX.
+        unsafe { [_mm256_sub_ps(x[0], _mm256_floor_ps(x[0])), _mm256_sub_ps(x[1], _mm256_floor_ps(x[1]))] }
+    }
+
+    #[inline(always)]
+    fn shift_exponent(self, mut value: Self::Vector, exponent: Self::Vector) -> Self::Vector {
+        for (value, exponent) in value.iter_mut().zip(exponent) {
+            // SAFETY: `self` proves AVX2.
+            unsafe {
+                let shift = _mm256_slli_epi32::<23>(_mm256_cvtps_epi32(_mm256_floor_ps(exponent)));
+                let shifted = _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(*value), shift));
+                *value = _mm256_and_ps(
+                    shifted,
+                    _mm256_cmp_ps::<_CMP_NLT_UQ>(exponent, _mm256_set1_ps(LEAST_EXPONENT)),
+                );
+            }
+        }
+        value
+    }
+
+    #[inline(always)]
     fn weights(self, line: &Line, input: usize) -> Self::Vector {
         let halves = std::ptr::from_ref(line).cast::<__m256i>();
         // SAFETY: `self` proves AVX2, and a line is two aligned vectors. The reads are volatile
@@ -93,6 +139,7 @@ impl<const BF16: bool> Avx512<BF16> {
     pub fn detect() -> Option<Self> {
         let base = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl");
         (base && (!BF16 || is_x86_feature_detected!("avx512bf16"))).then_some(Self(()))
     }
@@ -107,11 +154,11 @@ impl<const BF16: bool> Isa for Avx512<BF16> {
 
     #[inline(always)]
     fn enable<T>(self, work: impl FnOnce() -> T) -> T {
-        #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
         fn enabled<T>(work: impl FnOnce() -> T) -> T {
             work()
         }
-        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512bf16")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
         fn enabled_with_bf16<T>(work: impl FnOnce() -> T) -> T {
             work()
         }
@@ -129,6 +176,52 @@ impl<const BF16: bool> Isa for Avx512<BF16> {
     fn store(self, vector: __m512, out: &mut [f32; LANES]) {
         // SAFETY: `self` proves AVX-512, and the array is one vector long.
         unsafe { _mm512_storeu_ps(out.as_mut_ptr(), vector) }
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> __m512 {
+        // SAFETY: `self` proves AVX-512.
+        unsafe { _mm512_set1_ps(value) }
+    }
+
+    #[inline(always)]
+    fn add(self, a: __m512, b: __m512) -> __m512 {
+        // SAFETY: `self` proves AVX-512.
+        unsafe { _mm512_add_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn max(self, a: __m512, b: __m512) -> __m512 {
+        // SAFETY: `self` proves AVX-512.
+        unsafe { _mm512_max_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: __m512, b: __m512, c: __m512) -> __m512 {
+        // SAFETY: `self` proves AVX-512.
+        unsafe { _mm512_fmadd_ps(a, b, c) }
+    }
+
+    #[inline(always)]
+    fn fraction(self, x: __m512) -> __m512 {
+        // SAFETY: `self` proves AVX-512 DQ.
+        unsafe { _mm512_reduce_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(x) }
+    }
+
+    #[inline(always)]
+    fn shift_exponent(self, value: __m512, exponent: __m512) -> __m512 {
+        // SAFETY: `self` proves AVX-512.
+        unsafe {
+            let kept = _mm512_cmp_ps_mask::<_CMP_NLT_UQ>(exponent, _mm512_set1_ps(LEAST_EXPONENT));
+            _mm512_maskz_scalef_ps(kept, value, exponent)
+        }
+    }
+
+    #[inline(always)]
+    fn narrow(self, low: __m512, high: __m512) -> __m512 {
+        assert!(BF16);
+        // SAFETY: `self` proves BF16, and both vectors are 64 bytes of any bits.
+        unsafe { transmute::<__m512bh, __m512>(_mm512_cvtne2ps_pbh(high, low)) }
     }
 
     #[inline(always)]

@@ -1,0 +1,117 @@
+//! What the benchmarks share.
+#![allow(dead_code, reason = "each benchmark uses its own part")]
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use criterion::{Criterion, SamplingMode, Throughput};
+use ibb_kernels::{Cpu, Level};
+use serde_json::Value;
+
+pub const MIB: f64 = (1 << 20) as f64;
+
+/// `cargo test --all-targets` runs the benchmarks too, and should not download a model.
+pub fn is_benchmarking() -> bool {
+    env::args().any(|argument| argument == "--bench")
+}
+
+pub fn model() -> String {
+    env::var("BENCH_MODEL").unwrap_or_else(|_| "ibm-granite/granite-4.0-350m".to_owned())
+}
+
+pub fn in_project(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+pub fn files_under(dir: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
+    entries.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
+}
+
+/// The backend of a run with default settings.
+pub fn cpu() -> Cpu {
+    Cpu::new(Level::from_environment().unwrap(), thread::available_parallelism().unwrap().get()).unwrap()
+}
+
+pub fn time(work: impl FnOnce()) -> Duration {
+    let start = Instant::now();
+    work();
+    start.elapsed()
+}
+
+pub fn median(mut values: Vec<f64>) -> Option<f64> {
+    values.sort_unstable_by(f64::total_cmp);
+    values.get(values.len() / 2).copied()
+}
+
+/// Benchmarks `work`, which returns the time that counts. Returns its `elements` a second at the
+/// median, unless a filter skipped it.
+pub fn measure(
+    criterion: &mut Criterion,
+    (group, name): (&str, &str),
+    elements: usize,
+    mut work: impl FnMut() -> Duration,
+) -> Option<f64> {
+    let mut seconds = Vec::new();
+    let mut group = criterion.benchmark_group(group);
+    group.sample_size(10).sampling_mode(SamplingMode::Flat).throughput(Throughput::Elements(elements as u64));
+    group.bench_function(name, |bencher| {
+        bencher.iter_custom(|count| {
+            (0..count).map(|_| work()).inspect(|elapsed| seconds.push(elapsed.as_secs_f64())).sum()
+        });
+    });
+    median(seconds).map(|median| elements as f64 / median)
+}
+
+pub fn verdict(is_met: bool) -> &'static str {
+    if is_met { "met" } else { "MISSED" }
+}
+
+/// A share of a ceiling, beside its targets.
+pub fn share_text(share: f64, must: f64, aim: f64) -> String {
+    let percent = 100.0 * share;
+    format!(
+        "{percent:.0}% (must {must}%: {}; aim {aim}%: {})",
+        verdict(percent >= must),
+        verdict(percent >= aim)
+    )
+}
+
+pub struct Finished {
+    pub summary: Value,
+    pub seconds: f64,
+    /// Zero on systems without `/proc`.
+    pub peak_bytes: f64,
+}
+
+/// `ibb-local run --json` with more arguments.
+pub fn run_command() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_ibb-local"));
+    command.args(["run", "--json"]).stdout(Stdio::piped());
+    command
+}
+
+pub fn finish(command: &mut Command) -> Finished {
+    let start = Instant::now();
+    let child = command.spawn().unwrap();
+    let status_file = format!("/proc/{}/status", child.id());
+    let watcher = thread::spawn(move || {
+        let high_water = || {
+            let status = fs::read_to_string(&status_file).ok()?;
+            status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse::<f64>().ok()
+        };
+        std::iter::from_fn(high_water)
+            .inspect(|_| thread::sleep(Duration::from_millis(20)))
+            .fold(0.0, f64::max)
+    });
+    let output = child.wait_with_output().unwrap();
+    let seconds = start.elapsed().as_secs_f64();
+    assert!(output.status.success(), "{command:?} failed");
+    Finished {
+        summary: serde_json::from_slice(&output.stdout).unwrap(),
+        seconds,
+        peak_bytes: 1024.0 * watcher.join().unwrap(),
+    }
+}

@@ -1,0 +1,101 @@
+//! All that surrounds the model: the gates, scripted trials, and whole runs of a tiny model, whose
+//! small cost leaves the harness's own time and memory in view. The last is repeated with ten
+//! times the cases. `BENCH_CASES` names the cases to vary, in place of the starter suite.
+
+mod common;
+
+use std::hint::black_box;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+use std::{env, fs};
+
+use common::{Finished, MIB, files_under, in_project, measure, time};
+use criterion::Criterion;
+use ibb_local::bench::ScriptedTrials;
+use serde_json::Value;
+
+/// Writes `count` variations of each case. Each has its own customer, so none shares more of its
+/// prompt with another than two real cases do.
+fn vary(cases: &Path, count: usize, into: &Path) {
+    let files = files_under(cases);
+    fs::create_dir_all(into).unwrap();
+    for (index, file) in files.iter().enumerate() {
+        let original: Value = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
+        for variation in 0..count {
+            let (mut case, id) = (original.clone(), format!("v{variation}.{index}"));
+            case["setup"]["login_context"].as_object_mut().unwrap().shift_insert(
+                0,
+                "visit".into(),
+                id.clone().into(),
+            );
+            case["case_id"] = id.clone().into();
+            fs::write(into.join(format!("{id}.json")), case.to_string()).unwrap();
+        }
+    }
+}
+
+struct TinyRuns {
+    scratch: tempfile::TempDir,
+    cases: PathBuf,
+}
+
+impl TinyRuns {
+    fn new() -> Self {
+        let scratch = tempfile::tempdir().unwrap();
+        for file in ["tests/fixtures/tiny/granite", "tests/fixtures/chat"]
+            .iter()
+            .flat_map(|dir| files_under(&in_project(dir)))
+        {
+            fs::copy(&file, scratch.path().join(file.file_name().unwrap())).unwrap();
+        }
+        let cases =
+            env::var_os("BENCH_CASES").map_or_else(|| in_project("suites/starter/case_bank"), PathBuf::from);
+        Self { scratch, cases }
+    }
+
+    /// Returns the number of trials too.
+    fn run(&self, variations: usize, flags: &[&str]) -> (usize, Finished) {
+        let folder = tempfile::tempdir().unwrap();
+        vary(&self.cases, variations, &folder.path().join("cases"));
+        let mut command = common::run_command();
+        command.arg("--model").arg(self.scratch.path()).arg("--cases").arg(folder.path().join("cases"));
+        command.arg("--reference").arg(self.cases.join("..")).arg("--results").arg(folder.path());
+        command.args(
+            "--run-id run --max-tokens 32 --judge-reasoning-tokens 8 --memory 64MiB --concurrency 24"
+                .split(' '),
+        );
+        let finished = common::finish(command.args(flags).stderr(Stdio::null()));
+        let count = |key: &str| finished.summary[key].as_u64().unwrap() as usize;
+        (count("n_cases") * count("passes"), finished)
+    }
+}
+
+fn main() {
+    if !common::is_benchmarking() {
+        return;
+    }
+    let criterion = &mut Criterion::default().configure_from_args();
+    let scripts = ScriptedTrials::load(&in_project("suites/starter")).unwrap();
+    measure(criterion, ("trials", "gates"), scripts.count(), || time(|| _ = black_box(scripts.check())));
+    measure(criterion, ("trials", "scripted"), scripts.count(), || time(|| scripts.play().unwrap()));
+
+    let runs = TinyRuns::new();
+    let whole = measure(criterion, ("trials", "whole"), 18, || {
+        let (trials, finished) = runs.run(1, &["--limit", "6"]);
+        assert_eq!(trials, 18);
+        Duration::from_secs_f64(finished.seconds)
+    });
+    if whole.is_some() {
+        for (trials, Finished { seconds, peak_bytes, .. }) in
+            [1, 10].map(|variations| runs.run(variations, &[]))
+        {
+            println!(
+                "{trials} trials: {:.1} ms a trial, peak memory {:.1} MiB",
+                1e3 * seconds / trials as f64,
+                peak_bytes / MIB
+            );
+        }
+    }
+    criterion.final_summary();
+}

@@ -1,0 +1,109 @@
+//! What this machine can do at most, for the benchmarks to compare the kernels with.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use anyhow::Result;
+
+use super::Cpu;
+use super::buffer::Lines;
+use super::isa::{Isa, LANES, Line};
+use super::level::with_isa;
+
+const ROUNDS: usize = 2_000_000;
+/// Larger than any last-level cache.
+const STREAM_LINES: usize = (1 << 30) / size_of::<Line>();
+const PREFETCH_LINES: usize = 64;
+
+/// Multiply-adds on `CHAINS` sums in registers, and nothing else. Returns the operations done.
+fn multiply_adds<I: Isa, const CHAINS: usize>(isa: I) -> usize {
+    isa.enable(
+        #[inline(always)]
+        || {
+            let (operand, weights) = (black_box(1.0), isa.splat(black_box(1.0)));
+            let mut sums = [weights; CHAINS];
+            for sum in &mut sums {
+                *sum = isa.splat(black_box(0.0));
+            }
+            for _ in 0..ROUNDS {
+                for sum in &mut sums {
+                    *sum = isa.accumulate(*sum, operand, weights);
+                }
+            }
+            for sum in sums {
+                black_box(sum);
+            }
+        },
+    );
+    ROUNDS * CHAINS * LANES * if I::PAIRED { 4 } else { 2 }
+}
+
+fn peak_loop<I: Isa>(isa: I) -> usize {
+    if I::WIDE { multiply_adds::<I, 24>(isa) } else { multiply_adds::<I, 6>(isa) }
+}
+
+/// Reads `lines` as `STREAMS` streams.
+fn read<I: Isa, const STREAMS: usize>(isa: I, lines: &[Line], prefetch: bool) {
+    isa.enable(
+        #[inline(always)]
+        || {
+            let (length, mut peaks) = (lines.len() / STREAMS, [isa.splat(0.0); STREAMS]);
+            for index in 0..length {
+                for (stream, peak) in peaks.iter_mut().enumerate() {
+                    let line = &lines[stream * length + index];
+                    if prefetch {
+                        isa.prefetch(std::ptr::from_ref(line).wrapping_add(PREFETCH_LINES).cast());
+                    }
+                    *peak = isa.max(*peak, isa.load(bytemuck::cast_ref(line)));
+                }
+            }
+            black_box(peaks);
+        },
+    );
+}
+
+/// Measures both ceilings on a backend's threads, with its instruction set.
+pub struct Ceilings<'a> {
+    cpu: &'a Cpu,
+    stream: Lines,
+}
+
+impl<'a> Ceilings<'a> {
+    pub fn new(cpu: &'a Cpu) -> Result<Self> {
+        let mut stream = Lines::zeroed(STREAM_LINES)?;
+        // Pages that were never written would all be one page of zeros.
+        stream.as_mut_slice().fill(bytemuck::cast([1.0_f32; LANES]));
+        Ok(Self { cpu, stream })
+    }
+
+    /// Floating-point operations a second; in bf16 where the instruction set multiplies that.
+    pub fn flops(&self) -> f64 {
+        let (pieces, done) = (4 * self.cpu.crew.threads(), std::sync::OnceLock::new());
+        let start = Instant::now();
+        self.cpu.crew.run(pieces, &|_| _ = done.set(with_isa!(self.cpu.level, isa => peak_loop(isa))));
+        (pieces * done.get().unwrap_or(&0)) as f64 / start.elapsed().as_secs_f64()
+    }
+
+    /// Bytes read from memory a second, in the best of several patterns.
+    pub fn bandwidth(&self) -> f64 {
+        let pieces = 8 * self.cpu.crew.threads();
+        let length = STREAM_LINES / pieces;
+        let rate = |(streams, prefetch): (usize, bool)| {
+            let start = Instant::now();
+            self.cpu.crew.run(pieces, &|piece| {
+                let lines = &self.stream.as_slice()[piece * length..][..length];
+                with_isa!(self.cpu.level, isa => match streams {
+                    1 => read::<_, 1>(isa, lines, prefetch),
+                    2 => read::<_, 2>(isa, lines, prefetch),
+                    _ => read::<_, 4>(isa, lines, prefetch),
+                });
+            });
+            (pieces * length * size_of::<Line>()) as f64 / start.elapsed().as_secs_f64()
+        };
+        [1, 2, 4]
+            .into_iter()
+            .flat_map(|streams| [(streams, false), (streams, true)])
+            .map(rate)
+            .fold(0.0, f64::max)
+    }
+}

@@ -1,0 +1,49 @@
+//! The left side of a product, in the form that the instruction set multiplies: a word is two
+//! bf16 where the set is `PAIRED`, and otherwise one f32.
+
+use std::ops::Range;
+
+use super::buffer::Rows;
+use super::isa::{Isa, LANES};
+
+#[derive(Default)]
+pub struct Operand {
+    pub(super) words: Rows,
+    pub(super) width: usize,
+}
+
+impl Operand {
+    pub(super) fn reshape<I: Isa>(&mut self, rows: usize, width: usize) {
+        self.width = width;
+        self.words.reshape(rows, words_of::<I>(0..width).end);
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.words.count()
+    }
+}
+
+/// The words that hold `columns`, which start at an even one.
+#[inline(always)]
+pub fn words_of<I: Isa>(columns: Range<usize>) -> Range<usize> {
+    if I::PAIRED { columns.start / 2..columns.end.div_ceil(2) } else { columns }
+}
+
+#[inline(always)]
+pub fn fill_words<I: Isa>(isa: I, words: &mut [f32], values: &[f32]) {
+    if !I::PAIRED {
+        return words.copy_from_slice(values);
+    }
+    let (vectors, _) = values.as_chunks::<LANES>();
+    let (whole, rest) = words.split_at_mut(vectors.len() / 2 * LANES);
+    for (out, [low, high]) in whole.as_chunks_mut().0.iter_mut().zip(vectors.as_chunks().0) {
+        isa.store(isa.narrow(isa.load(low), isa.load(high)), out);
+    }
+    if !rest.is_empty() {
+        // The same instruction as above, so that a value's bits do not depend on where a piece ends.
+        let (tail, mut padded) = (&values[2 * whole.len()..], [[0.0; LANES]; 2]);
+        padded.as_flattened_mut()[..tail.len()].copy_from_slice(tail);
+        isa.store(isa.narrow(isa.load(&padded[0]), isa.load(&padded[1])), &mut padded[0]);
+        rest.copy_from_slice(&padded[0][..rest.len()]);
+    }
+}

@@ -1,0 +1,82 @@
+//! Once its buffers have grown, a step of the CPU backend allocates nothing.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use anyhow::Result;
+use candle_core::{DType, Device, Tensor};
+use ibb_kernels::*;
+
+thread_local! {
+    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+// SAFETY: every call goes to the system's allocator unchanged.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: passed on from the caller.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: passed on from the caller.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+#[test]
+fn a_repeated_step_allocates_nothing() -> Result<()> {
+    // One thread, since which of several grows its own scratch buffers, and when, is a race.
+    let cpu = Cpu::new(Level::from_environment()?, 1)?;
+    let (heads, width) = (Heads { query: 2, key_value: 1, size: 32 }, 64);
+    let ones = |rows: usize| Tensor::ones((rows, width), DType::F32, &Device::Cpu);
+    let (square, tall) = (cpu.matrix(&ones(width)?)?, cpu.matrix(&ones(2 * width)?)?);
+    let gated = || cpu.gated_matrix(&ones(2 * width)?);
+    let norm = Norm { weight: cpu.vector(&ones(1)?.flatten_all()?)?, width, epsilon: 1e-5 };
+    let experts = Experts {
+        gate_up: vec![gated()?, gated()?],
+        down: vec![cpu.matrix(&ones(width)?)?, cpu.matrix(&ones(width)?)?],
+        scales: vec![1.0; 2],
+        chosen: 1,
+        activation: Activation::Silu,
+    };
+    let rows: Vec<Row> = (600..620).map(|position| Row { token: 1, position, table: 0 }).collect();
+    let pool = PoolBatch {
+        tables: (0..10).collect(),
+        writes: (0..20).map(|row| SlotWrite { row, page: 9, slot: 24 + row }).collect(),
+        copies: vec![PageCopy { from: 8, to: 9, slots: 0..24 }],
+    };
+    let transform = HeadTransform { heads, query_norm: None, key_norm: None, value_norm: None, angles: None };
+    let (mut cache, mut x, mut y) = (cpu.cache(heads, 10)?, cpu.empty()?, cpu.empty()?);
+    let (mut normed, mut inner) = (cpu.empty_operand()?, cpu.empty_operand()?);
+
+    let mut step = || -> Result<usize> {
+        let before = ALLOCATIONS.get();
+        cpu.embed(&square, &rows, 1.0, &mut x)?;
+        cpu.operand(&x, Some(&norm), &mut normed)?;
+        cpu.linear(&normed, &tall, &mut y)?;
+        cpu.rope_and_store(&mut y, &transform, Some((&mut cache, &pool)))?;
+        for rows in [&rows[..1], &rows] {
+            cpu.attend(
+                &y,
+                &cache,
+                &Attention { heads, scale: 1.0, window: None, rows, tables: &pool.tables },
+                &mut inner,
+            )?;
+        }
+        cpu.linear_add(&inner, &square, 1.0, &mut x)?;
+        cpu.linear_gated(&normed, &experts.gate_up[0], Activation::Silu, &mut inner)?;
+        cpu.experts(&normed, &x, &experts, &mut y)?;
+        cpu.add(&mut x, 1.0, &y, Some(&norm))?;
+        Ok(ALLOCATIONS.get() - before)
+    };
+    assert!(step()? > 0, "the allocations are not being counted");
+    assert_eq!(step()?, 0);
+    Ok(())
+}

@@ -1,0 +1,68 @@
+//! The arithmetic and the memory traffic that a token needs, counted from a dense model's shapes.
+//! Only products count, and only those whose result is used.
+
+use anyhow::{Result, ensure};
+
+use crate::hub::ModelFiles;
+use crate::model::{self, Description};
+
+const VALUE_BYTES: usize = 2;
+
+pub struct Cost {
+    description: Description,
+    pub weight_bytes: usize,
+}
+
+impl Cost {
+    pub fn of(name: &str) -> Result<Self> {
+        let stored = model::open(&ModelFiles::locate(name)?)?;
+        let (description, weight_bytes) = (stored.description, stored.weight_bytes);
+        let is_plain = description.layers.iter().all(|layer| {
+            layer.experts.is_none() && layer.attention.owns_cache() && layer.attention.window.is_none()
+        });
+        ensure!(
+            is_plain && description.per_layer_input.is_none(),
+            "only plain dense models are counted, and {name} is not one"
+        );
+        Ok(Self { description, weight_bytes })
+    }
+
+    /// A token that is not sampled from needs only the keys and values of the last layer.
+    pub fn flops(&self, position: usize, is_sampled: bool) -> f64 {
+        let Description { hidden, vocabulary, layers, .. } = &self.description;
+        let mut products = if is_sampled { hidden * vocabulary } else { 0 };
+        for (index, layer) in layers.iter().enumerate() {
+            let heads = layer.attention.heads;
+            products += 2 * hidden * heads.key_width();
+            if is_sampled || index + 1 < layers.len() {
+                products += 2 * heads.query_width() * (hidden + position + 1) + 3 * hidden * layer.mlp.width;
+            }
+        }
+        2.0 * products as f64
+    }
+
+    /// What one sequence's step reads: the weights of every product, and its keys and values.
+    pub fn decode_bytes(&self, position: usize) -> f64 {
+        let Description { hidden, vocabulary, tied_head, layers, .. } = &self.description;
+        let looked_up = if *tied_head { 0 } else { hidden * vocabulary };
+        let cached: usize =
+            layers.iter().map(|layer| 2 * layer.attention.heads.key_width() * (position + 1)).sum();
+        (self.weight_bytes - looked_up * VALUE_BYTES + cached * VALUE_BYTES) as f64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sampled_token_multiplies_by_each_weight_that_it_reads() {
+        let cost = Cost::of(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/tiny/llama")).unwrap();
+        let Description { hidden, layers, .. } = &cost.description;
+        let (heads, count) = (layers[0].attention.heads, layers.len());
+        let norms = (2 * count + 1) * hidden;
+        let weights = cost.decode_bytes(0) as usize / VALUE_BYTES - norms - count * 2 * heads.key_width();
+        assert_eq!(cost.flops(9, true) as usize, 2 * (weights + count * 2 * heads.query_width() * 10));
+        assert!(cost.flops(9, false) < cost.flops(9, true));
+    }
+}

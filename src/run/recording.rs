@@ -1,0 +1,115 @@
+//! Recorded requests, sent through the engine again with replies of fixed length. This is our side
+//! of `scripts/peer-bench`.
+
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail, ensure};
+use ibb_kernels::Sampling;
+use serde::Deserialize;
+
+use super::machine::Machine;
+use super::settings::Resources;
+use super::sizing::Shape;
+use super::worker::{self, Dialogue, Ended, Observer};
+use crate::engine::{Completion, Finish, Request, Usage, Workload};
+use crate::hub::ModelFiles;
+use crate::model;
+
+const FORMAT_VERSION: u32 = 1;
+
+#[derive(Deserialize)]
+struct Recording {
+    format_version: u32,
+    phases: Vec<Phase>,
+}
+
+#[derive(Deserialize)]
+struct Phase {
+    temperature: f32,
+    conversations: Vec<Vec<Call>>,
+}
+
+#[derive(Deserialize)]
+struct Call {
+    prompt: Vec<u32>,
+    output_tokens: usize,
+}
+
+struct Resending<'a> {
+    calls: std::slice::Iter<'a, Call>,
+    temperature: f32,
+    /// Unrelated to the recorded run's seeds: drawing its replies again would spare us computing
+    /// them in the next prompt, which a peer cannot do.
+    seed: u64,
+}
+
+impl Dialogue for Resending<'_> {
+    fn advance(&mut self, answer: Option<Completion>) -> Result<Option<Request>> {
+        if let Some(Completion { finish: Finish::Failed(cause), .. }) = answer {
+            bail!(cause);
+        }
+        self.seed += 1;
+        Ok(self.calls.next().map(|call| Request {
+            sampling: Sampling { temperature: self.temperature, ..Sampling::GREEDY },
+            seed: self.seed,
+            ..Request::greedy(0, call.prompt.clone(), call.output_tokens)
+        }))
+    }
+}
+
+impl Observer for Usage {
+    fn requested(&mut self, _: &Request) -> Result<()> {
+        Ok(())
+    }
+
+    fn stepped(&mut self, _: &[Completion], usage: Usage, _: Ended) -> Result<()> {
+        *self = *self + usage;
+        Ok(())
+    }
+}
+
+impl Recording {
+    fn load(file: &Path) -> Result<Self> {
+        let recording: Self = serde_json::from_slice(&std::fs::read(file)?)?;
+        ensure!(recording.format_version == FORMAT_VERSION, "its format_version is not {FORMAT_VERSION}");
+        ensure!(recording.phases.iter().all(|phase| phase.temperature >= 0.0), "a temperature is negative");
+        Ok(recording)
+    }
+
+    fn shape(&self) -> Shape {
+        let calls = self.phases.iter().flat_map(|phase| phase.conversations.iter().flatten());
+        let longest =
+            calls.map(|call| call.prompt.len().saturating_add(call.output_tokens)).max().unwrap_or(0);
+        let workload = Workload {
+            longest: longest.min(u32::MAX as usize),
+            shared: 0,
+            private: longest.min(u32::MAX as usize),
+            group_size: 1,
+        };
+        Shape { workload, common_prefix: 0, oversized: 0 }
+    }
+}
+
+/// Returns what the requests took, without the time to load the model, and the backend's name.
+pub fn resend(file: &Path, model_name: &str, resources: Resources) -> Result<(Usage, String)> {
+    let recording = Recording::load(file).with_context(|| {
+        format!("{} is not a file of requests; let scripts/peer-bench write it", file.display())
+    })?;
+    let stored = model::open(&ModelFiles::locate(model_name)?)?;
+    let machine = Machine::new(resources)?;
+    let allocation = machine.allocate(model_name, &stored, recording.shape())?;
+    let mut engine = machine.engine(&stored, &allocation)?;
+
+    let (start, mut usage) = (Instant::now(), Usage::default());
+    for Phase { temperature, conversations } in &recording.phases {
+        let dialogues = conversations.iter().zip(0_u64..).map(|(calls, index)| Resending {
+            calls: calls.iter(),
+            temperature: *temperature,
+            seed: index << 32,
+        });
+        worker::drive(&mut engine, dialogues, &allocation, &mut usage)
+            .with_context(|| format!("{model_name} cannot run the requests of {}", file.display()))?;
+    }
+    Ok((Usage { seconds: start.elapsed().as_secs_f64(), ..usage }, machine.backend_name()))
+}

@@ -1,0 +1,38 @@
+//! A case as a suite keeps it. Parsed and joined with its tools, a case is many times the size of
+//! its file, so only those in play are held in that form.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+
+use super::{Case, Reference};
+
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub id: String,
+    pub axis: String,
+    pub domain: String,
+    pub tool: String,
+    pub path: PathBuf,
+    /// See [`Case::fingerprint`].
+    pub fingerprint: String,
+    /// The file as it was read, so that an edit during a run changes nothing.
+    pub(super) bytes: Vec<u8>,
+    reference: Arc<Reference>,
+}
+
+impl Entry {
+    pub(super) fn new(path: PathBuf, bytes: Vec<u8>, reference: &Arc<Reference>) -> Result<Self> {
+        let case = Case::parse(&path, &bytes, reference).with_context(|| path.display().to_string())?;
+        let fingerprint = case.fingerprint().to_owned();
+        let Case { id, axis, domain, tool, .. } = case;
+        Ok(Self { id, axis, domain, tool, path, fingerprint, bytes, reference: reference.clone() })
+    }
+
+    pub fn open(&self) -> Arc<Case> {
+        Arc::new(
+            Case::parse(&self.path, &self.bytes, &self.reference).expect("these bytes have parsed before"),
+        )
+    }
+}
