@@ -1,0 +1,32 @@
+"""Compares the vector instructions of this CPU with those that a llama.cpp build reports."""
+
+import re
+from pathlib import Path
+
+# Linux's names and llama.cpp's, for what speeds up bf16 and f16 arithmetic or marks a native build.
+_REPORTED_AS = {
+    "avx": "AVX",
+    "avx2": "AVX2",
+    "f16c": "F16C",
+    "fma": "FMA",
+    "avx512f": "AVX512",
+    "avx512_vnni": "AVX512_VNNI",
+    "avx512_bf16": "AVX512_BF16",
+    "asimd": "NEON",
+    "asimdhp": "FP16_VA",
+    "asimddp": "DOTPROD",
+}
+
+
+def of_this_cpu() -> set[str]:
+    """Empty where the system does not say."""
+    try:
+        description = Path("/proc/cpuinfo").read_text()
+    except OSError:
+        return set()
+    listed = re.search(r"^(?:flags|Features)\s*:(.*)$", description, re.MULTILINE)
+    return {_REPORTED_AS[flag] for flag in listed[1].split() if flag in _REPORTED_AS} if listed else set()
+
+
+def reported(system_info: str) -> set[str]:
+    return set(re.findall(r"(\w+) = 1\b", system_info))

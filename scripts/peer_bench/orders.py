@@ -1,0 +1,103 @@
+"""The orders in which the peer gets the requests."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
+from itertools import chain
+from queue import SimpleQueue
+
+from .client import Client
+from .prefixes import Prefixes
+from .workload import PASSES, Conversation, Phase, Tokens, Workload, shared_length
+
+Order = Callable[[Client, Workload, int], None]
+
+
+def in_step(client: Client, workload: Workload, slots: int) -> None:
+    """A slot to a conversation, turn by turn: each prompt alone, then all the replies as one batch."""
+    prefixes = Prefixes(client, slots, (request.prompt for request in workload.requests()))
+    for phase in workload.phases:
+        conversations = _shortest_case_first(phase)
+        for start in range(0, len(conversations), slots):
+            group = conversations[start : start + slots]
+            for turn in range(max(map(len, group))):
+                # With a KV cache to each slot only neighbours are batched, so the last must finish first.
+                requests = [turns[turn] for turns in group if turn < len(turns)]
+                requests.sort(key=lambda request: -request.output_tokens)
+                for slot, request in enumerate(requests):
+                    prefixes.prepare(slot, request.prompt)
+                prefixes.discard_spare_states()
+                _together(
+                    partial(client.generate, *placed, phase.temperature) for placed in enumerate(requests)
+                )
+
+
+def _shortest_case_first(phase: Phase) -> list[Conversation]:
+    """Cases of like length waste the least on padding when they share a batch."""
+    cases = [
+        phase.conversations[start : start + PASSES] for start in range(0, len(phase.conversations), PASSES)
+    ]
+    cases.sort(key=lambda case: max((len(request.prompt) for turns in case for request in turns), default=0))
+    return [conversation for case in cases for conversation in case]
+
+
+def one_by_one(client: Client, workload: Workload, _slots: int) -> None:
+    """Case by case on one slot, with no batching."""
+    prefixes = Prefixes(client, 1, (request.prompt for request in workload.requests()))
+    for phase in workload.phases:
+        for request in chain.from_iterable(phase.conversations):
+            prefixes.prepare(0, request.prompt)
+            prefixes.discard_spare_states()
+            client.generate(0, request, phase.temperature)
+
+
+def pass_after_pass(client: Client, workload: Workload, slots: int) -> None:
+    """The reference harness's order: within a pass, each worker plays a trial and then has it judged.
+
+    A conversation starts from the prefix common to all cases and nothing else, as it would in a
+    suite so large that no cache spans a pass.
+    """
+    openings = []
+    for phase in workload.phases:
+        client.prefill(0, _common_prefix(phase))
+        openings.append(client.save(0))
+    free_slots: SimpleQueue[int] = SimpleQueue()
+    for slot in range(slots):
+        free_slots.put(slot)
+
+    def run_trial(trial: int) -> None:
+        slot = free_slots.get()
+        try:
+            for phase, opening in zip(workload.phases, openings, strict=True):
+                if phase.conversations[trial]:
+                    client.restore(slot, opening)
+                for request in phase.conversations[trial]:
+                    client.generate(slot, request, phase.temperature)
+        finally:
+            free_slots.put(slot)
+
+    # The reference waits for the end of each pass. Among 799 cases that costs little, so it is left out.
+    trials = [case * PASSES + pass_index for pass_index in range(PASSES) for case in range(workload.cases)]
+    _together((partial(run_trial, trial) for trial in trials), at_most=slots)
+
+
+def _common_prefix(phase: Phase) -> Tokens:
+    openings = {
+        trial // PASSES: requests[0].prompt for trial, requests in enumerate(phase.conversations) if requests
+    }
+    # One case shows nothing of what cases share, and the server cannot save an empty slot.
+    if len(openings) < 2:
+        return (0,)
+    lowest, highest = min(openings.values()), max(openings.values())
+    return lowest[: max(1, shared_length(lowest, highest))]
+
+
+def _together(jobs: Iterable[Callable[[], None]], at_most: int | None = None) -> None:
+    jobs = list(jobs)
+    pool = ThreadPoolExecutor(at_most or len(jobs))
+    try:
+        for finished in as_completed([pool.submit(job) for job in jobs]):
+            finished.result()
+    finally:
+        # After an error or Ctrl-C, the jobs under way end when the caller stops the server.
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,70 @@
+"""The requests to replay, and what a replay cost."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+PASSES = 3
+
+Tokens = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Tokens
+    output_tokens: int
+
+
+Conversation = list[Request]
+
+
+@dataclass(frozen=True)
+class Phase:
+    temperature: float
+    # Case after case, PASSES to a case. A trial that was not put to the judge has an empty one.
+    conversations: list[Conversation]
+
+
+@dataclass(frozen=True)
+class Workload:
+    play: Phase
+    judging: Phase
+
+    @property
+    def phases(self) -> tuple[Phase, Phase]:
+        return self.play, self.judging
+
+    @property
+    def cases(self) -> int:
+        return len(self.play.conversations) // PASSES
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(request.output_tokens for request in self.requests())
+
+    @property
+    def longest_sequence(self) -> int:
+        return max(len(request.prompt) + request.output_tokens for request in self.requests())
+
+    def requests(self) -> Iterator[Request]:
+        for phase in self.phases:
+            for conversation in phase.conversations:
+                yield from conversation
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    computed_prompt_tokens: int
+    generated_tokens: int
+
+
+def shared_length(first: Tokens, second: Tokens) -> int:
+    """The length of the common prefix. It bisects on slices, since this runs on the peer's clock."""
+    low, high = 0, min(len(first), len(second))
+    while low < high:
+        middle = (low + high + 1) // 2
+        if first[low:middle] == second[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low
