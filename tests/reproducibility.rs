@@ -49,16 +49,22 @@ impl Experiment<'_> {
         !run.join("summary.json").exists()
     }
 
-    /// The run in the smallest budget, in MiB, that holds each of its conversations alone. A smaller
+    /// The run in the smallest budget, in KiB, that holds each of its conversations alone. A smaller
     /// one may leave gaps, which it must report, but never another result.
     fn squeeze(&self, flags: &str, expected: &Results) -> (usize, Value) {
         let flags = |memory: &str| format!("{flags} --concurrency 64 --threads 2 --memory {memory}");
         let refusal = Ran::from(self.start("refused", &flags("1KiB")).output().unwrap()).exits(2).stderr;
-        let mut memory: usize =
+        let rounded_up: usize =
             refusal.split(' ').find_map(|word| word.strip_suffix("MiB")?.parse().ok()).expect(&refusal);
-        for _ in 0..6 {
-            let (id, flags) = (format!("in-{memory}"), flags(&format!("{memory}MiB")));
-            let summary = Ran::from(self.start(&id, &flags).output().unwrap()).json();
+        let budgets =
+            std::iter::successors(Some(rounded_up * 1024 - 900), |memory| Some(memory + memory / 6));
+        for memory in budgets.take(24) {
+            let (id, flags) = (format!("in-{memory}"), flags(&format!("{memory}KiB")));
+            let ran = Ran::from(self.start(&id, &flags).output().unwrap());
+            if ran.stderr.contains("raise --memory to at least") {
+                continue;
+            }
+            let summary = ran.json();
             let (results, faults) =
                 (self.scratch.results(&id), &summary["ibb_local"]["counts"]["judge_faults"]);
             if summary["unscored"] == 0 && faults == 0 {
@@ -69,9 +75,8 @@ impl Experiment<'_> {
                 path.ends_with("score.json") && **text != expected[*path]
             };
             assert!(results.iter().filter(is_other_score).count() as u64 <= faults.as_u64().unwrap());
-            memory += memory.div_ceil(4);
         }
-        panic!("{memory} MiB is still too little");
+        panic!("no budget was enough");
     }
 }
 
@@ -115,6 +120,7 @@ fn assert_random_schedules_agree(candidate: &str, judge: &str, seed: u64) {
 
     let (least, squeezed_summary) = experiment.squeeze("--limit 3", &expected);
     let ([computed, _], [recomputed, preemptions]) = (pressure(&summary), pressure(&squeezed_summary));
+    println!("computed {computed}, then {recomputed} with {preemptions} preemptions");
     assert!(recomputed > computed && preemptions > 0, "the budget forced no eviction or no preemption");
 
     let ids: Vec<&str> =
@@ -129,7 +135,7 @@ fn assert_random_schedules_agree(candidate: &str, judge: &str, seed: u64) {
                 ([1, 2, 5, 64].choose(rng).unwrap(), [1, 2, 3, 16].choose(rng).unwrap());
             let memory = least * [1, 2, 100].choose(rng).unwrap();
             format!(
-                "--only {} --concurrency {concurrency} --threads {threads} --memory {memory}MiB",
+                "--only {} --concurrency {concurrency} --threads {threads} --memory {memory}KiB",
                 chosen.join(" --only ")
             )
         };

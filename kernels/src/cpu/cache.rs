@@ -13,13 +13,17 @@ use crate::{Heads, PAGE_TOKENS, PageCopy, SlotWrite};
 /// bf16 values in a line.
 const LINE_VALUES: usize = 2 * LANES;
 
+/// A prompt's pages mostly have consecutive numbers. Within an extent of this many, a head's keys
+/// lie end to end, and so do its values, which makes streams long enough to be prefetched.
+const EXTENT_PAGES: usize = 8;
+
 pub struct Cache {
     lines: Lines,
     pub(super) layout: PageLayout,
 }
 
-/// For each head, a page holds its keys (columns are slots, inputs are dimensions) and then its
-/// values (columns are dimensions, inputs are slots).
+/// For each head, a page has keys (columns are slots, inputs are dimensions) and values (columns
+/// are dimensions, inputs are slots).
 #[derive(Clone, Copy)]
 pub struct PageLayout {
     heads: Heads,
@@ -28,21 +32,28 @@ pub struct PageLayout {
 }
 
 impl PageLayout {
+    /// Where a page's keys and its values start.
     #[inline(always)]
-    fn first_line(self, head: usize, page: usize) -> usize {
-        (page * self.heads.key_value + head) * 2 * self.keys.lines()
+    fn first_lines(self, head: usize, page: usize) -> [usize; 2] {
+        let keys =
+            (page / EXTENT_PAGES * self.heads.key_value + head) * 2 * EXTENT_PAGES + page % EXTENT_PAGES;
+        [keys * self.keys.lines(), (keys + EXTENT_PAGES) * self.keys.lines()]
     }
 
-    /// Where one dimension of a slot's key and of its value lie, counted in bf16 values.
+    /// Where each two dimensions of a slot's key start, counted in bf16 values.
     #[inline(always)]
-    fn places(self, head: usize, page: u32, slot: usize, dimension: usize) -> [usize; 2] {
-        let first = self.first_line(head, page as usize);
-        let key = first + self.keys.line(slot / LANES, dimension / 2);
-        let value = first + self.keys.lines() + self.values.line(dimension / LANES, slot / 2);
-        [
-            key * LINE_VALUES + slot % LANES * 2 + dimension % 2,
-            value * LINE_VALUES + dimension % LANES * 2 + slot % 2,
-        ]
+    fn key_places(self, head: usize, page: u32, slot: usize) -> impl Iterator<Item = usize> {
+        let first = self.first_lines(head, page as usize)[0] + self.keys.line(slot / LANES, 0);
+        let stride = self.keys.line(slot / LANES, 1) - self.keys.line(slot / LANES, 0);
+        (0..self.keys.pairs).map(move |pair| (first + pair * stride) * LINE_VALUES + slot % LANES * 2)
+    }
+
+    /// Where each 16 dimensions of a slot's value start. They take every other place from there.
+    #[inline(always)]
+    fn value_places(self, head: usize, page: u32, slot: usize) -> impl Iterator<Item = usize> {
+        let first = self.first_lines(head, page as usize)[1];
+        (0..self.values.panels)
+            .map(move |panel| (first + self.values.line(panel, slot / 2)) * LINE_VALUES + slot % 2)
     }
 }
 
@@ -55,19 +66,29 @@ pub struct Writer<'a> {
 impl Writer<'_> {
     #[inline(always)]
     pub fn write(&self, head: usize, at: &SlotWrite, key: &[f32], value: &[f32]) {
-        for (dimension, (&key, &value)) in key.iter().zip(value).enumerate() {
-            let [key_place, value_place] = self.layout.places(head, at.page, at.slot as usize, dimension);
-            self.values[key_place].store(narrow(key), Relaxed);
-            self.values[value_place].store(narrow(value), Relaxed);
+        let slot = at.slot as usize;
+        for (place, pair) in self.layout.key_places(head, at.page, slot).zip(key.as_chunks::<2>().0) {
+            for (cell, &dimension) in self.values[place..place + 2].iter().zip(pair) {
+                cell.store(narrow(dimension), Relaxed);
+            }
+        }
+        for (place, panel) in self.layout.value_places(head, at.page, slot).zip(value.as_chunks::<LANES>().0)
+        {
+            let cells = &self.values[place..place + LINE_VALUES - 1];
+            for (lane, dimension) in panel.map(narrow).into_iter().enumerate() {
+                cells[2 * lane].store(dimension, Relaxed);
+            }
         }
     }
 
     pub fn copy(&self, head: usize, slot: usize, copy: &PageCopy) {
-        for dimension in 0..self.layout.heads.size {
-            let places = |page: u32| self.layout.places(head, page, slot, dimension);
-            for (from, to) in places(copy.from).into_iter().zip(places(copy.to)) {
-                self.values[to].store(self.values[from].load(Relaxed), Relaxed);
-            }
+        let places = |page: u32| {
+            let keys = self.layout.key_places(head, page, slot).flat_map(|place| place..place + 2);
+            let values = self.layout.value_places(head, page, slot);
+            keys.chain(values.flat_map(|place| (place..place + LINE_VALUES).step_by(2)))
+        };
+        for (from, to) in places(copy.from).zip(places(copy.to)) {
+            self.values[to].store(self.values[from].load(Relaxed), Relaxed);
         }
     }
 }
@@ -82,7 +103,10 @@ impl Cache {
         let (keys, values) =
             (Packing::new::<I>(PAGE_TOKENS, heads.size), Packing::new::<I>(heads.size, PAGE_TOKENS));
         let layout = PageLayout { heads, keys, values };
-        Ok(Self { lines: Lines::zeroed(layout.first_line(0, pages))?, layout })
+        Ok(Self {
+            lines: Lines::zeroed(layout.first_lines(0, pages.next_multiple_of(EXTENT_PAGES))[0])?,
+            layout,
+        })
     }
 
     pub(super) fn writer(&mut self) -> Writer<'_> {
@@ -95,7 +119,7 @@ impl Cache {
     /// A page's keys and values.
     #[inline(always)]
     pub(super) fn page(&self, head: usize, page: usize) -> (&[Line], &[Line]) {
-        let half = self.layout.keys.lines();
-        self.lines.as_slice()[self.layout.first_line(head, page)..][..2 * half].split_at(half)
+        let (lines, [keys, values]) = (self.lines.as_slice(), self.layout.first_lines(head, page));
+        (&lines[keys..][..self.layout.keys.lines()], &lines[values..][..self.layout.values.lines()])
     }
 }

@@ -16,6 +16,9 @@ use crate::Activation;
 
 const MAX_PIECE_ROWS: usize = 44 * TILE_ROWS;
 const PIECES_PER_THREAD: usize = 4;
+/// A single wide tile does little but read, which the CPU's own prefetcher serves best. Its hints stay
+/// this near: far ones cost up to a third of the bandwidth.
+const NEAR_LINES: usize = 8;
 /// Up to this many rows, a product waits for memory more than it computes.
 const FEW_ROWS: usize = 6 * TILE_ROWS;
 /// Lines of weights that all of a piece's rows pass over before the next are begun. Few rows take
@@ -168,7 +171,8 @@ fn multiply_piece<I: Isa>(
     sums: &mut Rows,
 ) {
     sums.reshape(rows.len(), panels.len() * LANES);
-    let block_lines = if rows.len() <= FEW_ROWS { SHALLOW_LINES } else { DEEP_LINES };
+    let is_streaming = I::WIDE && rows.len() <= TILE_ROWS;
+    let block_lines = if !is_streaming && rows.len() <= FEW_ROWS { SHALLOW_LINES } else { DEEP_LINES };
     let mut panel = panels.start;
     while panel < panels.end {
         let strip = weights.packing.strip(weights.lines.as_slice(), panel..panels.end, rows.len());
@@ -177,7 +181,11 @@ fn multiply_piece<I: Isa>(
             let pairs = depths.get(depth);
             let left = Left::new(&x.words, rows.clone(), words_of::<I>(0..2 * pairs.start).end);
             let strip = strip.over(pairs);
-            let ahead = strip.lines.as_ptr().wrapping_add(strip.pairs * strip.pair_stride);
+            let ahead = strip.lines.as_ptr().wrapping_add(if is_streaming {
+                NEAR_LINES
+            } else {
+                strip.pairs * strip.pair_stride
+            });
             multiply(isa, left, strip, Sums::new(sums, 0, (panel - panels.start) * LANES, depth > 0), ahead);
         }
         panel += strip.panels;

@@ -1,6 +1,7 @@
 //! Branch-free scalar functions that the compiler vectorises. Reductions keep one sum a lane,
 //! so their order is fixed by the source and not by the vector width.
 
+use std::array::from_fn;
 use std::f32::consts::{LN_2, LOG2_E};
 
 use super::isa::{Isa, LANES, LEAST_EXPONENT};
@@ -77,13 +78,10 @@ pub fn activate<I: Isa>(activation: Activation, gate: &[f32], up: &[f32], out: &
 
 /// Combines the lanes as a tree.
 #[inline(always)]
-pub fn fold_lanes(mut lanes: [f32; LANES], combine: impl Fn(f32, f32) -> f32) -> f32 {
-    for width in [8, 4, 2, 1] {
-        for lane in 0..width {
-            lanes[lane] = combine(lanes[lane], lanes[lane + width]);
-        }
-    }
-    lanes[0]
+pub fn fold_lanes(lanes: [f32; LANES], combine: impl Fn(f32, f32) -> f32) -> f32 {
+    let halves: [f32; 8] = from_fn(|lane| combine(lanes[lane], lanes[lane + 8]));
+    let quarters: [f32; 4] = from_fn(|lane| combine(halves[lane], halves[lane + 4]));
+    combine(combine(quarters[0], quarters[2]), combine(quarters[1], quarters[3]))
 }
 
 /// The sum of `term` over `values`.
