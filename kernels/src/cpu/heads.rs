@@ -36,7 +36,7 @@ pub fn rope_and_store<I: Isa>(
     let blocks = Blocks::new(qkv.count(), (qkv.count() * heads.key_value / crew.threads()).min(LANES));
     let qkv = SharedRows::new(qkv);
     crew.run(heads.key_value * blocks.count(), &|piece| {
-        let (head, rows) = (piece / blocks.count(), blocks.get(piece % blocks.count()));
+        let (head, rows) = (piece % heads.key_value, blocks.get(piece / heads.key_value));
         let columns = |start: usize, width: usize| start + head * width..start + (head + 1) * width;
         isa.enable(
             #[inline(always)]

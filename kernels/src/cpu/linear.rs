@@ -14,7 +14,9 @@ use super::packing::GROUP_PANELS;
 use super::product::{Left, Sums, TILE_ROWS, multiply};
 use crate::Activation;
 
-const MAX_PIECE_ROWS: usize = 44 * TILE_ROWS;
+/// Enough to hide the reading of the weights. Pieces are dealt out by rows first, in every
+/// operation, so that a row tends to stay in one core's cache.
+const MAX_PIECE_ROWS: usize = 22 * TILE_ROWS;
 const PIECES_PER_THREAD: usize = 4;
 /// A single wide tile does little but read, which the CPU's own prefetcher serves best. Its hints stay
 /// this near: far ones cost up to a third of the bandwidth.

@@ -74,8 +74,8 @@ pub fn attend<I: Isa>(
         qkv,
         cache,
         attention,
-        key_head: index / blocks.count(),
-        rows: blocks.get(index % blocks.count()),
+        key_head: index % heads.key_value,
+        rows: blocks.get(index / heads.key_value),
         segments,
     };
 
