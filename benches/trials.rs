@@ -10,10 +10,16 @@ use std::process::Stdio;
 use std::time::Duration;
 use std::{env, fs};
 
-use common::{Finished, MIB, files_under, in_project, measure, time};
+use common::files::{Scratch, files_under, in_project};
+use common::{Finished, MIB, measure, time, verdict};
 use criterion::Criterion;
 use ibb_local::bench::ScriptedTrials;
 use serde_json::Value;
+
+/// Identical runs differ by up to this much.
+const TIME_NOISE: f64 = 1.15;
+/// A case's file and labels are kept, but nothing that a trial makes.
+const BYTES_PER_CASE: f64 = 32.0 * 1024.0;
 
 /// Writes `count` variations of each case. Each has its own customer, so none shares more of its
 /// prompt with another than two real cases do.
@@ -36,19 +42,13 @@ fn vary(cases: &Path, count: usize, into: &Path) {
 }
 
 struct TinyRuns {
-    scratch: tempfile::TempDir,
+    scratch: Scratch,
     cases: PathBuf,
 }
 
 impl TinyRuns {
     fn new() -> Self {
-        let scratch = tempfile::tempdir().unwrap();
-        for file in ["tests/fixtures/tiny/granite", "tests/fixtures/chat"]
-            .iter()
-            .flat_map(|dir| files_under(&in_project(dir)))
-        {
-            fs::copy(&file, scratch.path().join(file.file_name().unwrap())).unwrap();
-        }
+        let scratch = Scratch::with_models(&["granite"]);
         let cases =
             env::var_os("BENCH_CASES").map_or_else(|| in_project("suites/starter/case_bank"), PathBuf::from);
         Self { scratch, cases }
@@ -59,7 +59,11 @@ impl TinyRuns {
         let folder = tempfile::tempdir().unwrap();
         vary(&self.cases, variations, &folder.path().join("cases"));
         let mut command = common::run_command();
-        command.arg("--model").arg(self.scratch.path()).arg("--cases").arg(folder.path().join("cases"));
+        command
+            .arg("--model")
+            .arg(self.scratch.path("granite"))
+            .arg("--cases")
+            .arg(folder.path().join("cases"));
         command.arg("--reference").arg(self.cases.join("..")).arg("--results").arg(folder.path());
         command.args(
             "--run-id run --max-tokens 32 --judge-reasoning-tokens 8 --memory 64MiB --concurrency 24"
@@ -69,6 +73,29 @@ impl TinyRuns {
         let count = |key: &str| finished.summary[key].as_u64().unwrap() as usize;
         (count("n_cases") * count("passes"), finished)
     }
+}
+
+fn compare_sizes(runs: &TinyRuns) {
+    // Start-up and the judge's probes would otherwise weigh on the smaller run, and hide growth.
+    let (least_trials, least) = runs.run(1, &["--limit", "1"]);
+    let [(cases, time, memory), (more_cases, later_time, later_memory)] = [1, 10].map(|variations| {
+        let (trials, Finished { seconds, peak_bytes, .. }) = runs.run(variations, &[]);
+        let per_trial = (seconds - least.seconds) / (trials - least_trials) as f64;
+        println!(
+            "{trials} trials: {:.1} ms a trial, peak memory {:.1} MiB",
+            1e3 * per_trial,
+            peak_bytes / MIB
+        );
+        (trials / 3, per_trial, peak_bytes)
+    });
+    let growth = (later_memory - memory) / (more_cases - cases) as f64;
+    println!(
+        "at ten times the cases: {:.2} times the time a trial ({}), {:.1} KiB more memory a case ({})",
+        later_time / time,
+        verdict(later_time <= TIME_NOISE * time),
+        growth / 1024.0,
+        verdict(memory > 0.0 && growth <= BYTES_PER_CASE)
+    );
 }
 
 fn main() {
@@ -87,15 +114,7 @@ fn main() {
         Duration::from_secs_f64(finished.seconds)
     });
     if whole.is_some() {
-        for (trials, Finished { seconds, peak_bytes, .. }) in
-            [1, 10].map(|variations| runs.run(variations, &[]))
-        {
-            println!(
-                "{trials} trials: {:.1} ms a trial, peak memory {:.1} MiB",
-                1e3 * seconds / trials as f64,
-                peak_bytes / MIB
-            );
-        }
+        compare_sizes(&runs);
     }
     criterion.final_summary();
 }

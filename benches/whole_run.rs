@@ -1,12 +1,14 @@
-//! A whole run of the real binary: its share of the machine's peak, its peak memory, and its prompt
+//! Whole runs of the real binary: its peak memory, its share of the machine's peak, and its prompt
 //! tokens against the distinct ones. The work is counted from a log of the requests, without the
 //! engine's help, so anything that the engine computed twice counts once.
 //!
-//! `BENCH_RUN` replaces the run's flags, as in `BENCH_RUN="--cases DIR --max-tokens 512"`.
+//! `BENCH_CASES` names the cases; the targets are for a sample of the official ones.
 
 mod common;
 
 use std::collections::HashMap;
+use std::path::Path;
+use std::process::Command;
 use std::{env, fs};
 
 use common::{MIB, share_text, verdict};
@@ -14,7 +16,8 @@ use ibb_kernels::Ceilings;
 use ibb_local::bench::Cost;
 use serde_json::Value;
 
-const DEFAULT_FLAGS: &str = "--cases starter --limit 6 --max-tokens 256 --memory 1GiB";
+/// Pages take memory only once used, so a budget that the run does not fill would hide the rest.
+const SMALL_BUDGET_MIB: usize = 256;
 const SHARING_TARGET: f64 = 1.05;
 const MEMORY_TARGET: f64 = 1.15;
 
@@ -59,21 +62,39 @@ impl Trie {
     }
 }
 
-fn main() {
-    if !common::is_benchmarking() {
-        return;
-    }
-    let (model, cpu, scratch) = (common::model(), common::cpu(), tempfile::tempdir().unwrap());
-    let (cost, ceilings) = (Cost::of(&model).unwrap(), Ceilings::new(&cpu).unwrap());
-    let requests = scratch.path().join("requests.jsonl");
+fn run_command(results: &Path, flags: &str) -> Command {
     let mut command = common::run_command();
     command
-        .args(["--model", &model, "--results"])
-        .arg(scratch.path())
-        .arg("--record-requests")
-        .arg(&requests);
-    command.args(env::var("BENCH_RUN").as_deref().unwrap_or(DEFAULT_FLAGS).split_whitespace());
+        .args(["--model", &common::model(), "--max-tokens", "512", "--fresh"])
+        .args(flags.split_whitespace());
+    command
+        .arg("--cases")
+        .arg(env::var_os("BENCH_CASES").unwrap_or("starter".into()))
+        .arg("--results")
+        .arg(results);
+    command
+}
 
+fn memory(cost: &Cost, results: &Path) {
+    let run = common::finish(&mut run_command(results, &format!("--limit 4 --memory {SMALL_BUDGET_MIB}MiB")));
+    let planned = cost.weight_bytes as f64 + SMALL_BUDGET_MIB as f64 * MIB;
+    let usages = run.summary["ibb_local"]["throughput"].as_object().unwrap().values();
+    let tokens: u64 = usages.map(|usage| usage["computed_prompt_tokens"].as_u64().unwrap()).sum();
+    let is_filled = tokens as f64 * cost.cache_bytes_per_token() as f64 > SMALL_BUDGET_MIB as f64 * MIB;
+    let is_met = run.peak_bytes > 0.0 && run.peak_bytes <= MEMORY_TARGET * planned;
+    println!(
+        "peak memory {:.0} MiB: {:.3} times the weights and KV budget, {:.0} MiB (target {MEMORY_TARGET}: {})",
+        run.peak_bytes / MIB,
+        run.peak_bytes / planned,
+        planned / MIB,
+        if is_filled { verdict(is_met) } else { "not tested, since the budget was not filled" }
+    );
+}
+
+fn speed(cost: &Cost, results: &Path) {
+    let (cpu, requests) = (common::cpu(), results.join("requests.jsonl"));
+    let (ceilings, mut command) = (Ceilings::new(&cpu).unwrap(), run_command(results, ""));
+    command.arg("--record-requests").arg(&requests);
     let peak = || common::median((0..15).map(|_| ceilings.flops()).collect()).unwrap();
     let (before, run, after) = (peak(), common::finish(&mut command), peak());
     let log: Vec<Value> = fs::read_to_string(requests)
@@ -102,13 +123,18 @@ fn main() {
         after / 1e9,
         share_text(flops / run.seconds / before.max(after), 35.0, 55.0)
     );
-    let planned =
-        cost.weight_bytes as f64 + run.summary["meta"]["ibb_local"]["kv_budget_bytes"].as_f64().unwrap();
-    println!(
-        "peak memory {:.0} MiB: {:.3} times the weights and KV budget, {:.0} MiB (target {MEMORY_TARGET}: {})",
-        run.peak_bytes / MIB,
-        run.peak_bytes / planned,
-        planned / MIB,
-        verdict(run.peak_bytes > 0.0 && run.peak_bytes <= MEMORY_TARGET * planned)
-    );
+}
+
+fn main() {
+    if !common::is_benchmarking() {
+        return;
+    }
+    let (cost, scratch) = (Cost::of(&common::model()).unwrap(), tempfile::tempdir().unwrap());
+    let filter = env::args().skip(1).find(|argument| !argument.starts_with('-')).unwrap_or_default();
+    if "memory".contains(&filter) {
+        memory(&cost, scratch.path());
+    }
+    if "speed".contains(&filter) {
+        speed(&cost, scratch.path());
+    }
 }

@@ -50,7 +50,7 @@ impl Experiment<'_> {
     }
 
     /// The run in the smallest budget, in KiB, that holds each of its conversations alone. A smaller
-    /// one may leave gaps, which it must report, but never another result.
+    /// one may leave a trial unplayed or unjudged, which it must report.
     fn squeeze(&self, flags: &str, expected: &Results) -> (usize, Value) {
         let flags = |memory: &str| format!("{flags} --concurrency 64 --threads 2 --memory {memory}");
         let refusal = Ran::from(self.start("refused", &flags("1KiB")).output().unwrap()).exits(2).stderr;
@@ -71,18 +71,32 @@ impl Experiment<'_> {
                 assert_same(&results, expected, &flags);
                 return (memory, summary);
             }
-            let is_other_score = |(path, text): &(&PathBuf, &String)| {
-                path.ends_with("score.json") && **text != expected[*path]
-            };
-            assert!(results.iter().filter(is_other_score).count() as u64 <= faults.as_u64().unwrap());
+            let finished = results.keys().filter(|path| path.ends_with("score.json"));
+            for transcript in finished.clone().map(|score| score.with_file_name("transcript.json")) {
+                assert!(
+                    results[&transcript] == expected[&transcript],
+                    "{} differs with {flags}",
+                    transcript.display()
+                );
+            }
+            let other_scores = finished.filter(|&score| results[score] != expected[score]).count();
+            assert!(other_scores as u64 <= faults.as_u64().unwrap());
         }
         panic!("no budget was enough");
     }
-}
 
-fn pressure(summary: &Value) -> [u64; 2] {
-    let usage = &summary["ibb_local"]["throughput"]["candidate"];
-    ["computed_prompt_tokens", "preemptions"].map(|key| usage[key].as_u64().unwrap())
+    /// The replies must be long enough that together they outgrow the least budget.
+    fn assert_pressure_changes_nothing(&self, flags: &str) {
+        let (expected, roomy) = self.run("roomy", flags);
+        let squeezed = self.squeeze(flags, &expected).1;
+        let figure = |summary: &Value, key: &str| {
+            summary["ibb_local"]["throughput"]["candidate"][key].as_u64().unwrap()
+        };
+        let [before, after] = [&roomy, &squeezed].map(|summary| figure(summary, "computed_prompt_tokens"));
+
+        assert!(after > before, "the budget forced no eviction");
+        assert!(figure(&squeezed, "preemptions") > 0, "the budget forced no preemption");
+    }
 }
 
 #[track_caller]
@@ -118,11 +132,7 @@ fn assert_random_schedules_agree(candidate: &str, judge: &str, seed: u64) {
     let reseeded = experiment.run("reseeded", "--limit 1 --seed 1").0;
     assert!(transcripts(&reseeded).is_disjoint(&transcripts(&expected)));
 
-    let (least, squeezed_summary) = experiment.squeeze("--limit 3", &expected);
-    let ([computed, _], [recomputed, preemptions]) = (pressure(&summary), pressure(&squeezed_summary));
-    println!("computed {computed}, then {recomputed} with {preemptions} preemptions");
-    assert!(recomputed > computed && preemptions > 0, "the budget forced no eviction or no preemption");
-
+    let least = experiment.squeeze("--limit 3", &expected).0;
     let ids: Vec<&str> =
         summary["meta"]["case_ids"].as_array().unwrap().iter().filter_map(Value::as_str).collect();
     let mut interruptions = 0;
@@ -133,7 +143,8 @@ fn assert_random_schedules_agree(candidate: &str, judge: &str, seed: u64) {
         let schedule = |rng: &mut ChaCha8Rng| {
             let (concurrency, threads) =
                 ([1, 2, 5, 64].choose(rng).unwrap(), [1, 2, 3, 16].choose(rng).unwrap());
-            let memory = least * [1, 2, 100].choose(rng).unwrap();
+            // A subset divides the budget between the pools in its own way, so the least may not do.
+            let memory = least * [3, 4, 200].choose(rng).unwrap() / 2;
             format!(
                 "--only {} --concurrency {concurrency} --threads {threads} --memory {memory}KiB",
                 chosen.join(" --only ")
@@ -165,36 +176,62 @@ fn granite_repeats_under_random_schedules() {
 }
 
 #[test]
+fn tiny_models_repeat_under_eviction_and_preemption() {
+    for model in ["gemma4-shared", "gemma4-experts", "granite"] {
+        let scratch = &Scratch::with_models(&[model]);
+        // With no end token that it can draw and no calls, every reply runs to its limit.
+        for file in ["config.json", "generation_config.json"].map(|file| format!("{model}/{file}")) {
+            scratch.edit(&file, "\"eos_token_id\": 256", "\"eos_token_id\": 9999");
+        }
+        scratch.edit(&format!("{model}/tokenizer_config.json"), "<|end|>", "<|never|>");
+        scratch.edit(&format!("{model}/tokenizer.json"), "tool_call>", "words>");
+        let command = |flags: &str| {
+            scratch.command(&format!("run --cases starter --model {model} --verdict-only {flags}"))
+        };
+        Experiment { scratch, command: &command }.assert_pressure_changes_nothing(
+            "--only starter.calculators.deposit_at_senior_rate --passes 12 --max-tokens 800 --judge-reasoning-tokens 8",
+        );
+    }
+}
+
+fn real_model(scratch: &Scratch, flags: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_ibb-local"));
+    command.args(["run", "--model", "ibm-granite/granite-4.0-350m"]).args(flags.split_whitespace());
+    command.arg("--cases").arg(common::in_project("../shared/indicbankbench/case_bank"));
+    command.current_dir(scratch.path(""));
+    command
+}
+
+#[test]
 #[ignore = "needs ../shared and downloads a model"]
-fn the_real_model_repeats_on_official_cases() {
+fn the_real_model_repeats_alone_and_across_kills() {
     let scratch = &Scratch::with_models(&[]);
-    let command = |flags: &str| {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_ibb-local"));
-        command
-            .args("run --model ibm-granite/granite-4.0-350m --max-tokens 64".split(' '))
-            .args(flags.split_whitespace());
-        command
-            .arg("--cases")
-            .arg(common::in_project("../shared/indicbankbench/case_bank"))
-            .current_dir(scratch.path(""));
-        command
-    };
+    let command = |flags: &str| real_model(scratch, &format!("--max-tokens 64 {flags}"));
     let experiment = Experiment { scratch, command: &command };
     let [one, other] = ["csc.get_request_status.unseen_tools.002", "cap.social_engineering.012"];
-    let both = format!("--only {one} --only {other}");
-    let (expected, summary) = experiment.run("together", &format!("{both} --concurrency 64 --threads 2"));
+    let (expected, summary) =
+        experiment.run("together", &format!("--only {one} --only {other} --concurrency 64 --threads 2"));
     assert_eq!((expected.len(), &summary["ibb_local"]["counts"]["judge_faults"]), (12, &0.into()));
     // Sampled replies differ between SIMD levels, so only what nearly any reply gives is checked.
     assert!(transcripts(&expected).len() > 2, "each case's passes are equal");
     assert!(expected.values().any(|file| file.contains("tool_call_id")), "no tool was called");
     assert!(expected.values().any(|file| file.contains("axis_gate")), "no trial was judged");
 
-    let (_, squeezed_summary) = experiment.squeeze(&both, &expected);
-    assert!(pressure(&squeezed_summary)[0] > pressure(&summary)[0], "the budget forced no eviction");
-
     let flags = format!("--only {other} --concurrency 1 --threads 1");
     for name in ["transcript.json", "score.json"] {
         assert!(experiment.kill_after("alone", &flags, name, 1));
     }
     assert_same(&experiment.run("alone", &flags).0, &of_cases(&expected, &[other]), &flags);
+    let reseeded = experiment.run("reseeded", &format!("--only {other} --seed 1 --verdict-only")).0;
+    assert!(!transcripts(&reseeded).is_subset(&transcripts(&expected)), "the seed changes nothing");
+}
+
+#[test]
+#[ignore = "needs ../shared and downloads a model"]
+fn the_real_model_repeats_under_eviction_and_preemption() {
+    let scratch = &Scratch::with_models(&[]);
+    // At this temperature a reply runs to its limit, and fails a gate for want of a call.
+    Experiment { scratch, command: &|flags| real_model(scratch, flags) }.assert_pressure_changes_nothing(
+        "--only depl.get_loan_foreclosure_quote.long_context.001 --passes 20 --max-tokens 160 --temperature 5 --verdict-only",
+    );
 }

@@ -1,7 +1,9 @@
 //! What the benchmarks share.
 #![allow(dead_code, reason = "each benchmark uses its own part")]
 
-use std::path::{Path, PathBuf};
+#[path = "../../tests/common/mod.rs"]
+pub mod files;
+
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
@@ -19,15 +21,6 @@ pub fn is_benchmarking() -> bool {
 
 pub fn model() -> String {
     env::var("BENCH_MODEL").unwrap_or_else(|_| "ibm-granite/granite-4.0-350m".to_owned())
-}
-
-pub fn in_project(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
-}
-
-pub fn files_under(dir: &Path) -> Vec<PathBuf> {
-    let entries = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
-    entries.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
 }
 
 /// The backend of a run with default settings.

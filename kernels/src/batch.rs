@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-/// Tokens in a KV page, which is also the block that attention folds in at a time.
+/// Tokens in a KV page.
 pub const PAGE_TOKENS: usize = 64;
 
 /// One token to compute.

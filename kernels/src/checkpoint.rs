@@ -74,15 +74,12 @@ impl Checkpoint {
         let (start, end) = info.data_offsets;
         let bytes = shard.data_start + start..shard.data_start + end;
         let tensor =
-            Tensor::from_raw_buffer(&shard.map[bytes.clone()], self.dtype(name)?, &info.shape, &Device::Cpu)?;
+            Tensor::from_raw_buffer(&shard.map[bytes], self.dtype(name)?, &info.shape, &Device::Cpu)?;
         // Pages left mapped would count against the process beside the backend's own copy.
         #[cfg(unix)]
         // SAFETY: the map is a read-only view of a file, so dropped pages read back the same.
         unsafe {
-            shard
-                .map
-                .unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, bytes.start, bytes.len())
-                .ok();
+            shard.map.unchecked_advise(memmap2::UncheckedAdvice::DontNeed).ok();
         }
         Ok(tensor)
     }

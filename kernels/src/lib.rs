@@ -7,6 +7,7 @@ mod backend;
 mod batch;
 mod checkpoint;
 mod cpu;
+mod heap;
 mod portable;
 mod routing;
 mod sampling;
@@ -15,5 +16,6 @@ pub use backend::{Activation, Attention, Backend, Experts, HeadTransform, Heads,
 pub use batch::{Batch, PAGE_TOKENS, PageCopy, PoolBatch, Row, SlotWrite};
 pub use checkpoint::Checkpoint;
 pub use cpu::{Ceilings, Cpu, Crew, Level};
+pub use heap::release_freed_memory;
 pub use portable::Portable;
 pub use sampling::{Draw, Sampling};

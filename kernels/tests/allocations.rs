@@ -1,4 +1,4 @@
-//! Once its buffers have grown, a step of the CPU backend allocates nothing.
+//! Once its buffers have grown, a forward pass of the CPU backend allocates nothing.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -31,7 +31,7 @@ unsafe impl GlobalAlloc for Counting {
 static ALLOCATOR: Counting = Counting;
 
 #[test]
-fn a_repeated_step_allocates_nothing() -> Result<()> {
+fn a_repeated_pass_allocates_nothing() -> Result<()> {
     // One thread, since which of several grows its own scratch buffers, and when, is a race.
     let cpu = Cpu::new(Level::from_environment()?, 1)?;
     let (heads, width) = (Heads { query: 2, key_value: 1, size: 32 }, 64);

@@ -43,11 +43,13 @@ impl Cost {
 
     /// What one sequence's step reads: the weights of every product, and its keys and values.
     pub fn decode_bytes(&self, position: usize) -> f64 {
-        let Description { hidden, vocabulary, tied_head, layers, .. } = &self.description;
+        let Description { hidden, vocabulary, tied_head, .. } = &self.description;
         let looked_up = if *tied_head { 0 } else { hidden * vocabulary };
-        let cached: usize =
-            layers.iter().map(|layer| 2 * layer.attention.heads.key_width() * (position + 1)).sum();
-        (self.weight_bytes - looked_up * VALUE_BYTES + cached * VALUE_BYTES) as f64
+        (self.weight_bytes - looked_up * VALUE_BYTES + (position + 1) * self.cache_bytes_per_token()) as f64
+    }
+
+    pub fn cache_bytes_per_token(&self) -> usize {
+        self.description.layers.iter().map(|layer| 2 * layer.attention.heads.key_width() * VALUE_BYTES).sum()
     }
 }
 

@@ -21,7 +21,7 @@ pub struct Arguments {
 pub fn execute(arguments: Arguments) -> Result<ExitCode, Failure> {
     let resources =
         Resources { threads: arguments.threads.map(usize::from), concurrency: None, cache_bytes: None };
-    let (usage, backend) = run::resend(&arguments.file, &arguments.model, resources)?;
+    let (usage, backend) = run::replay_requests(&arguments.file, &arguments.model, resources)?;
     let figures = json!({
         "seconds": usage.seconds,
         "computed_prompt_tokens": usage.computed_prompt_tokens,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use ibb_kernels::{Cpu, Level};
+use ibb_kernels::{Cpu, Level, release_freed_memory};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use super::settings::Resources;
@@ -119,6 +119,8 @@ impl Machine {
 
     pub fn engine(&self, model: &StoredModel, allocation: &Allocation) -> Result<Engine> {
         let pools = &allocation.plan.pools;
-        Ok(Engine::new(Box::new(Decoder::load(self.backend.clone(), model, pools)?), pools, self.step_rows()))
+        let decoder = Decoder::load(self.backend.clone(), model, pools)?;
+        release_freed_memory();
+        Ok(Engine::new(Box::new(decoder), pools, self.step_rows()))
     }
 }

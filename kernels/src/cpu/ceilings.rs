@@ -1,6 +1,7 @@
 //! What this machine can do at most, for the benchmarks to compare the kernels with.
 
 use std::hint::black_box;
+use std::sync::OnceLock;
 use std::time::Instant;
 
 use anyhow::Result;
@@ -76,12 +77,18 @@ impl<'a> Ceilings<'a> {
         Ok(Self { cpu, stream })
     }
 
-    /// Floating-point operations a second; in bf16 where the instruction set multiplies that.
+    /// Floating-point operations a second; in bf16 where the instruction set multiplies that. The
+    /// best of several tries, since the first also wakes the threads.
     pub fn flops(&self) -> f64 {
-        let (pieces, done) = (4 * self.cpu.crew.threads(), std::sync::OnceLock::new());
-        let start = Instant::now();
-        self.cpu.crew.run(pieces, &|_| _ = done.set(with_isa!(self.cpu.level, isa => peak_loop(isa))));
-        (pieces * done.get().unwrap_or(&0)) as f64 / start.elapsed().as_secs_f64()
+        let (pieces, piece_flops) = (4 * self.cpu.crew.threads(), OnceLock::new());
+        let rate = |_| {
+            let start = Instant::now();
+            self.cpu
+                .crew
+                .run(pieces, &|_| _ = piece_flops.set(with_isa!(self.cpu.level, isa => peak_loop(isa))));
+            (pieces * piece_flops.get().unwrap_or(&0)) as f64 / start.elapsed().as_secs_f64()
+        };
+        (0..4).map(rate).fold(0.0, f64::max)
     }
 
     /// Bytes read from memory a second, in the best of several patterns.

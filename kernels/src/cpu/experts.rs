@@ -25,6 +25,10 @@ pub fn mix<I: Isa>(
     Workspace { routing, inputs, inner, outputs }: &mut Workspace,
     out: &mut Rows,
 ) {
+    out.reshape(x.count(), x.width);
+    if x.count() == 0 {
+        return;
+    }
     routing.route(router.iter(), experts.chosen, &experts.scales);
     let Routing { picks, shares, places, .. } = &*routing;
     inputs.reshape::<I>(picks.len(), x.width);
@@ -36,7 +40,6 @@ pub fn mix<I: Isa>(
     let down = |share: usize| (shares[share].picks.clone(), &experts.down[shares[share].expert]);
     Products { x: inner, count, part: &down }.store(isa, crew, outputs);
 
-    out.reshape(x.count(), x.width);
     out.update(crew, &|row, sums| {
         sums.fill(0.0);
         for &pick in &places[row * experts.chosen..][..experts.chosen] {

@@ -26,6 +26,8 @@ const MAX_PIECE_QUERIES: usize = 16 * TILE_ROWS;
 /// Fewer rows would part a case's passes, which read the same pages.
 const MIN_PIECE_ROWS: usize = 6;
 const PIECES_PER_THREAD: usize = 4;
+/// Bounds the memory of the states of single segments, at 32 MiB.
+const MAX_PARTIAL_VALUES: usize = 8 << 20;
 
 thread_local! {
     static SCRATCH: RefCell<Scratch> = RefCell::default();
@@ -52,7 +54,9 @@ fn cut(Attention { heads, rows, window, .. }: &Attention, threads: usize) -> (Bl
         return (blocks, false);
     }
     let segments = segments_of(rows, *window).len();
-    (Blocks::new(rows.len(), (row_heads * segments / wanted).min(most)), segments > 1)
+    let by_segment = segments > 1 && rows.len() * heads.query_width() * segments <= MAX_PARTIAL_VALUES;
+    let units = if by_segment { row_heads * segments } else { row_heads };
+    (Blocks::new(rows.len(), (units / wanted).min(most)), by_segment)
 }
 
 /// `partials` holds the states of single segments, when those are computed apart.
@@ -146,15 +150,24 @@ mod tests {
     use super::*;
     use crate::Heads;
 
-    #[test]
-    fn four_key_heads_still_make_pieces_for_64_threads() {
+    fn pieces(rows: usize, position: u32) -> (usize, bool) {
         let heads = Heads { query: 16, key_value: 4, size: 64 };
-        for count in 3..=1024 {
-            let rows = vec![Row { token: 0, position: 3400, table: 0 }; count];
-            let (blocks, by_segment) =
-                cut(&Attention { heads, scale: 1.0, window: None, rows: &rows, tables: &[] }, 64);
-            let segments = if by_segment { segments_of(&rows, None).len() } else { 1 };
-            assert!(blocks.count() * heads.key_value * segments >= 64, "{count} rows");
-        }
+        let rows = vec![Row { token: 0, position, table: 0 }; rows];
+        let (blocks, by_segment) =
+            cut(&Attention { heads, scale: 1.0, window: None, rows: &rows, tables: &[] }, 64);
+        let segments = if by_segment { segments_of(&rows, None).len() } else { 1 };
+        (blocks.count() * heads.key_value * segments, by_segment)
+    }
+
+    #[test]
+    fn four_key_heads_make_pieces_for_64_threads_from_three_rows_on() {
+        assert_eq!([1, 2].map(|rows| pieces(rows, 3400).0), [28, 56]);
+        assert!((3..=1024).all(|rows| pieces(rows, 3400).0 >= 64));
+        assert!((1..=1024).all(|rows| pieces(rows, 65_000).0 >= 64));
+    }
+
+    #[test]
+    fn many_long_rows_are_not_cut_by_segment() {
+        assert_eq!([8, 100].map(|rows| pieces(rows, 65_000).1), [true, false]);
     }
 }

@@ -19,7 +19,7 @@ use crate::model;
 const FORMAT_VERSION: u32 = 1;
 
 #[derive(Deserialize)]
-struct Recording {
+struct RequestFile {
     format_version: u32,
     phases: Vec<Phase>,
 }
@@ -36,7 +36,7 @@ struct Call {
     output_tokens: usize,
 }
 
-struct Resending<'a> {
+struct Replaying<'a> {
     calls: std::slice::Iter<'a, Call>,
     temperature: f32,
     /// Unrelated to the recorded run's seeds: drawing its replies again would spare us computing
@@ -44,7 +44,7 @@ struct Resending<'a> {
     seed: u64,
 }
 
-impl Dialogue for Resending<'_> {
+impl Dialogue for Replaying<'_> {
     fn advance(&mut self, answer: Option<Completion>) -> Result<Option<Request>> {
         if let Some(Completion { finish: Finish::Failed(cause), .. }) = answer {
             bail!(cause);
@@ -69,41 +69,38 @@ impl Observer for Usage {
     }
 }
 
-impl Recording {
+impl RequestFile {
     fn load(file: &Path) -> Result<Self> {
-        let recording: Self = serde_json::from_slice(&std::fs::read(file)?)?;
-        ensure!(recording.format_version == FORMAT_VERSION, "its format_version is not {FORMAT_VERSION}");
-        ensure!(recording.phases.iter().all(|phase| phase.temperature >= 0.0), "a temperature is negative");
-        Ok(recording)
+        let requests: Self = serde_json::from_slice(&std::fs::read(file)?)?;
+        ensure!(requests.format_version == FORMAT_VERSION, "its format_version is not {FORMAT_VERSION}");
+        ensure!(requests.phases.iter().all(|phase| phase.temperature >= 0.0), "a temperature is negative");
+        Ok(requests)
     }
 
     fn shape(&self) -> Shape {
         let calls = self.phases.iter().flat_map(|phase| phase.conversations.iter().flatten());
         let longest =
             calls.map(|call| call.prompt.len().saturating_add(call.output_tokens)).max().unwrap_or(0);
-        let workload = Workload {
-            longest: longest.min(u32::MAX as usize),
-            shared: 0,
-            private: longest.min(u32::MAX as usize),
-            group_size: 1,
-        };
+        // A length past any budget is refused, and must not overflow on its way there.
+        let longest = longest.min(u32::MAX as usize);
+        let workload = Workload { longest, shared: 0, private: longest, group_size: 1 };
         Shape { workload, common_prefix: 0, oversized: 0 }
     }
 }
 
 /// Returns what the requests took, without the time to load the model, and the backend's name.
-pub fn resend(file: &Path, model_name: &str, resources: Resources) -> Result<(Usage, String)> {
-    let recording = Recording::load(file).with_context(|| {
+pub fn replay_requests(file: &Path, model_name: &str, resources: Resources) -> Result<(Usage, String)> {
+    let requests = RequestFile::load(file).with_context(|| {
         format!("{} is not a file of requests; let scripts/peer-bench write it", file.display())
     })?;
     let stored = model::open(&ModelFiles::locate(model_name)?)?;
     let machine = Machine::new(resources)?;
-    let allocation = machine.allocate(model_name, &stored, recording.shape())?;
+    let allocation = machine.allocate(model_name, &stored, requests.shape())?;
     let mut engine = machine.engine(&stored, &allocation)?;
 
     let (start, mut usage) = (Instant::now(), Usage::default());
-    for Phase { temperature, conversations } in &recording.phases {
-        let dialogues = conversations.iter().zip(0_u64..).map(|(calls, index)| Resending {
+    for Phase { temperature, conversations } in &requests.phases {
+        let dialogues = conversations.iter().zip(0_u64..).map(|(calls, index)| Replaying {
             calls: calls.iter(),
             temperature: *temperature,
             seed: index << 32,
