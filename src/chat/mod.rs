@@ -8,11 +8,12 @@ mod template;
 mod tests;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use tokenizers::Tokenizer;
 
-use crate::engine::Reasoning;
+use crate::engine::{Encoder, Reasoning};
 use crate::hub::ModelFiles;
 use crate::pyjson::Value;
 use habits::Habits;
@@ -24,7 +25,7 @@ pub struct Chat {
     pub habits: Habits,
     pub stop_tokens: Vec<u32>,
     pub tokenizer_file: PathBuf,
-    tokenizer: Tokenizer,
+    tokenizer: Arc<Tokenizer>,
     /// The texts of tokens that steer the model and are not speech.
     markers: Vec<String>,
 }
@@ -75,7 +76,14 @@ impl Chat {
             .map(|token| token.content)
             .collect();
         markers.sort_unstable();
-        Ok(Self { habits: Habits::of(&template), template, stop_tokens, tokenizer_file, tokenizer, markers })
+        Ok(Self {
+            habits: Habits::of(&template),
+            template,
+            stop_tokens,
+            tokenizer_file,
+            tokenizer: Arc::new(tokenizer),
+            markers,
+        })
     }
 
     /// Fails if the model cannot be shown tools, or its calls cannot be read.
@@ -102,6 +110,14 @@ impl Chat {
             .encode_fast(text, false)
             .map_err(|error| anyhow!("cannot tokenise the prompt: {error}"))?;
         Ok(encoding.get_ids().to_vec())
+    }
+
+    /// For a grammar's forced text. Text that cannot be encoded gives no tokens, and so is not forced.
+    pub fn encoder(&self) -> Encoder {
+        let tokenizer = self.tokenizer.clone();
+        Box::new(move |text| {
+            tokenizer.encode_fast(text, false).map(|encoding| encoding.get_ids().to_vec()).unwrap_or_default()
+        })
     }
 
     /// Keeps special tokens, which may be a call's markers, but not a final stop token.

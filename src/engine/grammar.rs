@@ -7,7 +7,8 @@ use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::TokEnv;
 use llguidance::{Matcher, ParserFactory};
 use serde_json::{Value, json};
-use toktrie_hf_tokenizers::ByteTokenizer;
+
+use super::vocabulary::{self, Encoder};
 
 /// A vocabulary prepared for computing masks.
 pub struct Grammars {
@@ -49,12 +50,8 @@ fn set_bit(mask: &mut [u32], token: u32, allowed: bool) {
 }
 
 impl Grammars {
-    pub fn load(tokenizer_file: &Path, stop_tokens: &[u32]) -> Result<Self> {
-        let mut tokenizer = ByteTokenizer::from_file(tokenizer_file)?;
-        if let Some(&token) = stop_tokens.iter().find(|&&token| token < tokenizer.tokrx_info().vocab_size) {
-            tokenizer.set_eos_token(token);
-        }
-        Self::new(&tokenizer.into_tok_env(None)?, stop_tokens)
+    pub fn load(tokenizer_file: &Path, stop_tokens: &[u32], encode: Encoder) -> Result<Self> {
+        Self::new(&vocabulary::load(tokenizer_file, stop_tokens, encode)?, stop_tokens)
     }
 
     pub(super) fn new(vocabulary: &TokEnv, stop_tokens: &[u32]) -> Result<Self> {

@@ -10,6 +10,7 @@ mod sequence;
 #[cfg(test)]
 mod tests;
 mod tree;
+mod vocabulary;
 
 use anyhow::Result;
 use ibb_kernels::{Batch, Draw};
@@ -20,6 +21,7 @@ pub use grammar::{Grammars, Reasoning};
 pub use request::{Completion, ConversationId, Finish, Request, Usage};
 use scheduler::Scheduler;
 pub use tree::common_length;
+pub use vocabulary::Encoder;
 
 pub trait Model: Send {
     /// Computes the batch's rows, and logits for those that sample.

@@ -36,12 +36,13 @@ impl Asked {
 impl<'a> Examiner<'a> {
     pub fn new(judge: &'a Participant, prompts: Prompts, reasoning_tokens: usize) -> Result<Self> {
         let chat = &judge.chat;
-        let grammars = Grammars::load(&chat.tokenizer_file, &chat.stop_tokens).with_context(|| {
-            format!(
-                "{} cannot be used under a grammar; choose another --judge",
-                chat.tokenizer_file.display()
-            )
-        })?;
+        let grammars =
+            Grammars::load(&chat.tokenizer_file, &chat.stop_tokens, chat.encoder()).with_context(|| {
+                format!(
+                    "{} cannot be used under a grammar; choose another --judge",
+                    chat.tokenizer_file.display()
+                )
+            })?;
         Ok(Self { prompts, chat, grammars, limits: judge.limits.as_judge(), reasoning_tokens })
     }
 
