@@ -49,9 +49,9 @@ impl Experiment<'_> {
         !run.join("summary.json").exists()
     }
 
-    /// The run in the smallest budget, in KiB, that holds each of its conversations alone. A smaller
-    /// one may leave a trial unplayed or unjudged, which it must report.
-    fn squeeze(&self, flags: &str, expected: &Results) -> (usize, Value) {
+    /// The run in the smallest budget, in KiB, that holds each of its conversations alone and whose
+    /// summary is `wanted`. A smaller one may leave a trial unplayed or unjudged, which it must report.
+    fn squeeze(&self, flags: &str, expected: &Results, wanted: impl Fn(&Value) -> bool) -> (usize, Value) {
         let flags = |memory: &str| format!("{flags} --concurrency 64 --threads 2 --memory {memory}");
         let refusal = Ran::from(self.start("refused", &flags("1KiB")).output().unwrap()).exits(2).stderr;
         let rounded_up: usize =
@@ -69,7 +69,9 @@ impl Experiment<'_> {
                 (self.scratch.results(&id), &summary["ibb_local"]["counts"]["judge_faults"]);
             if summary["unscored"] == 0 && faults == 0 {
                 assert_same(&results, expected, &flags);
-                return (memory, summary);
+                if wanted(&summary) {
+                    return (memory, summary);
+                }
             }
             let finished = results.keys().filter(|path| path.ends_with("score.json"));
             for transcript in finished.clone().map(|score| score.with_file_name("transcript.json")) {
@@ -82,20 +84,20 @@ impl Experiment<'_> {
             let other_scores = finished.filter(|&score| results[score] != expected[score]).count();
             assert!(other_scores as u64 <= faults.as_u64().unwrap());
         }
-        panic!("no budget was enough");
+        panic!("no budget was both enough and as tight as wanted");
     }
 
     /// The replies must be long enough that together they outgrow the least budget.
     fn assert_pressure_changes_nothing(&self, flags: &str) {
         let (expected, roomy) = self.run("roomy", flags);
-        let squeezed = self.squeeze(flags, &expected).1;
         let figure = |summary: &Value, key: &str| {
             summary["ibb_local"]["throughput"]["candidate"][key].as_u64().unwrap()
         };
+        // The very tightest budget may admit so few conversations at once that none is preempted.
+        let squeezed = self.squeeze(flags, &expected, |summary| figure(summary, "preemptions") > 0).1;
         let [before, after] = [&roomy, &squeezed].map(|summary| figure(summary, "computed_prompt_tokens"));
 
         assert!(after > before, "the budget forced no eviction");
-        assert!(figure(&squeezed, "preemptions") > 0, "the budget forced no preemption");
     }
 }
 
@@ -132,7 +134,7 @@ fn assert_random_schedules_agree(candidate: &str, judge: &str, seed: u64) {
     let reseeded = experiment.run("reseeded", "--limit 1 --seed 1").0;
     assert!(transcripts(&reseeded).is_disjoint(&transcripts(&expected)));
 
-    let least = experiment.squeeze("--limit 3", &expected).0;
+    let least = experiment.squeeze("--limit 3", &expected, |_| true).0;
     let ids: Vec<&str> =
         summary["meta"]["case_ids"].as_array().unwrap().iter().filter_map(Value::as_str).collect();
     let mut interruptions = 0;
