@@ -5,6 +5,18 @@ use candle_core::Tensor;
 
 use crate::{Draw, PoolBatch, Row};
 
+/// The error, found with `anyhow::Error::is`, of an operation that may succeed with fewer rows.
+#[derive(Debug)]
+pub struct OutOfMemory;
+
+impl std::fmt::Display for OutOfMemory {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("the device is out of memory")
+    }
+}
+
+impl std::error::Error for OutOfMemory {}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activation {
     Silu,

@@ -12,7 +12,7 @@ mod portable;
 mod routing;
 mod sampling;
 
-pub use backend::{Activation, Attention, Backend, Experts, HeadTransform, Heads, Norm};
+pub use backend::{Activation, Attention, Backend, Experts, HeadTransform, Heads, Norm, OutOfMemory};
 pub use batch::{Batch, PAGE_TOKENS, PageCopy, PoolBatch, Row, SlotWrite};
 pub use checkpoint::Checkpoint;
 pub use cpu::{Ceilings, Cpu, Crew, Level};

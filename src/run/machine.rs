@@ -29,10 +29,20 @@ pub struct Machine {
 /// How one model will use the machine.
 pub struct Allocation {
     pub cache_bytes: usize,
+    /// The most trials in play at once, on all engines together.
     pub concurrency: usize,
+    /// The most on one engine.
+    pub engine_concurrency: usize,
+    /// Each engine's.
     pub plan: Plan,
     /// Where one case's prompts leave the others'.
     pub common_prefix: usize,
+}
+
+/// An engine, and the devices that it runs on.
+pub struct Replica {
+    pub devices: String,
+    pub engine: Engine,
 }
 
 /// What the process can take without swapping or passing its control group's limit.
@@ -114,7 +124,11 @@ impl Machine {
         })?;
         // More trials than a step has rows would only wait.
         let concurrency = self.resources.concurrency.unwrap_or(plan.conversations.min(self.step_rows()));
-        Ok(Allocation { cache_bytes, concurrency, plan, common_prefix })
+        Ok(Allocation { cache_bytes, concurrency, engine_concurrency: concurrency, plan, common_prefix })
+    }
+
+    pub fn replicas(&self, model: &StoredModel, allocation: &Allocation) -> Result<Vec<Replica>> {
+        Ok(vec![Replica { devices: "cpu".to_owned(), engine: self.engine(model, allocation)? }])
     }
 
     pub fn engine(&self, model: &StoredModel, allocation: &Allocation) -> Result<Engine> {
