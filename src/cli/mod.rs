@@ -1,6 +1,7 @@
 //! The command line: flags to settings, results to stdout, errors to exit codes.
 
 mod inspect;
+mod merge;
 mod replay_requests;
 mod run;
 mod smoke;
@@ -12,8 +13,8 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use crate::pyjson::{Value, dumps, str_of};
-use crate::run::{Failure, SuiteChoice};
+use crate::pyjson::{Value, dumps, dumps2, str_of};
+use crate::run::{Failure, Outcome, SuiteChoice};
 
 /// The code that clap gives to bad usage.
 const BAD_INPUT: u8 = 2;
@@ -24,6 +25,8 @@ const BAD_INPUT: u8 = 2;
 enum Command {
     /// Play a suite, score it and print the report; repeat the command to resume
     Run(Box<run::Arguments>),
+    /// Join the shards of a run, and print the report
+    Merge(merge::Arguments),
     /// Play one case with scripted replies, without a model
     Smoke(smoke::Arguments),
     /// Show what a model is sent
@@ -53,6 +56,7 @@ impl SharedFiles {
 pub fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(arguments) => run::execute(*arguments),
+        Command::Merge(arguments) => merge::execute(arguments),
         Command::Smoke(arguments) => smoke::execute(arguments),
         Command::Inspect(subject) => inspect::execute(subject),
         Command::ReplayRequests(arguments) => replay_requests::execute(arguments),
@@ -75,6 +79,12 @@ fn print(text: &str) -> Result<(), Failure> {
         }
         _ => Ok(()),
     }
+}
+
+fn print_outcome(outcome: &Outcome, as_json: bool) -> Result<ExitCode, Failure> {
+    print(&if as_json { dumps2(&outcome.summary) } else { outcome.report.clone() })?;
+    eprintln!("Results are in {}", outcome.folder.display());
+    Ok(if outcome.unscored > 0 { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
 /// The messages from turn `first` on.

@@ -3,9 +3,8 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use super::{SharedFiles, print, values};
-use crate::pyjson::dumps2;
-use crate::run::{self, Failure, Generation, Resources, Settings};
+use super::{SharedFiles, print_outcome, values};
+use crate::run::{self, Failure, Generation, MAX_PASSES, Resources, Settings, Shard};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -31,11 +30,14 @@ pub struct Arguments {
     /// Then keep N of them, spread over the domains
     #[arg(long, value_name = "N", value_parser = values::positive, help_heading = "Suite")]
     limit: Option<usize>,
+    /// Then deal them out to N shards and play the Ith, counted from 1; `merge` joins the shards
+    #[arg(long, value_name = "I/N", value_parser = values::shard, help_heading = "Suite")]
+    shard: Option<Shard>,
     #[command(flatten)]
     shared_files: SharedFiles,
 
     /// Trials of each case
-    #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..=1000), help_heading = "Candidate")]
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..=i64::from(MAX_PASSES)), help_heading = "Candidate")]
     passes: u16,
     /// With the same seed, a run gives the same transcripts
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Candidate")]
@@ -76,7 +78,7 @@ pub struct Arguments {
     #[arg(long, value_name = "SIZE", value_parser = values::bytes, help_heading = "Machine")]
     memory: Option<usize>,
 
-    /// The run's folder name [default: the model's name]
+    /// The run's folder name [default: the model's name, and the shard]
     #[arg(long, value_name = "ID", help_heading = "Results")]
     run_id: Option<String>,
     /// Where run folders go
@@ -98,6 +100,7 @@ pub fn execute(arguments: Arguments) -> Result<ExitCode, Failure> {
         suite: arguments.shared_files.with_cases(arguments.cases),
         only: arguments.only,
         limit: arguments.limit,
+        shard: arguments.shard,
         passes: arguments.passes.into(),
         generation: Generation {
             temperature: arguments.temperature,
@@ -120,7 +123,5 @@ pub fn execute(arguments: Arguments) -> Result<ExitCode, Failure> {
         fresh: arguments.fresh,
         request_log: arguments.record_requests,
     })?;
-    print(&if arguments.json { dumps2(&outcome.summary) } else { outcome.report })?;
-    eprintln!("Results are in {}", outcome.folder.display());
-    Ok(if outcome.unscored > 0 { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    print_outcome(&outcome, arguments.json)
 }

@@ -1,5 +1,7 @@
 //! Parsers for flags' values, which check what they can without touching the system.
 
+use crate::run::Shard;
+
 pub fn positive(text: &str) -> Result<usize, String> {
     let number = text.parse::<u32>().ok().filter(|&number| number > 0);
     number.map(|number| number as usize).ok_or_else(|| "give a whole number of 1 or more".to_owned())
@@ -17,6 +19,13 @@ pub fn share(text: &str) -> Result<f64, String> {
         .ok()
         .filter(|&value| value > 0.0 && value <= 1.0)
         .ok_or_else(|| "give a number above 0 and at most 1".to_owned())
+}
+
+pub fn shard(text: &str) -> Result<Shard, String> {
+    text.split_once('/')
+        .and_then(|(index, count)| Some(Shard { index: index.parse().ok()?, count: count.parse().ok()? }))
+        .filter(|shard| shard.is_valid())
+        .ok_or_else(|| format!("give I/N, such as 2/8, with I from 1 to N and N at most {}", u16::MAX))
 }
 
 /// `2GiB` and `2G` are powers of two, `2GB` is a power of ten, and a bare number is bytes.

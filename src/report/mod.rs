@@ -36,6 +36,12 @@ pub enum Scope {
 }
 
 impl Scope {
+    /// Undoes [`Scope::name`], for a suite of `of` cases.
+    pub fn named(name: &str, of: usize) -> Self {
+        let known = [Scope::Official, Scope::Starter { of }];
+        known.into_iter().find(|scope| scope.name() == name).unwrap_or(Scope::Subset { of })
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Scope::Official => "official",

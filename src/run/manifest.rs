@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::shard::Shard;
 use crate::engine::Usage;
 use crate::pyjson::{self, Value, dumps};
 use crate::store::RunFolder;
@@ -15,10 +16,31 @@ pub struct Throughput {
     pub judge: Usage,
 }
 
+impl Throughput {
+    pub fn of_run(meta: &Value) -> Self {
+        pyjson::from_value(&meta["ibb_local"]["throughput"]).unwrap_or_default()
+    }
+}
+
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct ProbeResult {
     pub right: usize,
     pub total: usize,
+}
+
+impl ProbeResult {
+    pub fn of_run(meta: &Value) -> Option<Self> {
+        pyjson::from_value(&meta["ibb_local"]["judge_probes"]).ok()
+    }
+}
+
+fn chain(earlier: &str, settings: &Value) -> String {
+    sha256_hex(format!("{earlier}|{}", dumps(settings)).as_bytes())[..16].to_owned()
+}
+
+/// `ours` is what `run.json` has under `ibb_local`.
+pub fn score_fingerprint(play_fingerprint: &str, ours: &Value) -> String {
+    chain(play_fingerprint, &ours["score"])
 }
 
 pub struct Manifest {
@@ -38,20 +60,26 @@ impl Manifest {
 
     /// A trial's play and score fingerprints. They do not depend on the other cases of the run.
     pub fn fingerprints(&self, case_fingerprint: &str) -> (String, String) {
-        let chain = |earlier: &str, key: &str| {
-            sha256_hex(format!("{earlier}|{}", dumps(&self.ours[key])).as_bytes())[..16].to_owned()
-        };
-        let play = chain(case_fingerprint, "play");
-        let score = chain(&play, "score");
+        let play = chain(case_fingerprint, &self.ours["play"]);
+        let score = score_fingerprint(&play, &self.ours);
         (play, score)
     }
 
-    /// Takes over from an earlier start, unless its transcripts were played another way.
+    /// Takes over from an earlier start, unless it was another shard or was played another way.
     pub fn resume(&mut self, folder: &RunFolder) -> Result<()> {
         let Some(earlier) = folder.read_meta()? else { return Ok(()) };
         let (path, theirs) = (folder.path().display(), &earlier["ibb_local"]);
         let remedy = "choose another --run-id, or add --fresh to move the old run aside";
         ensure!(theirs["play"].is_truthy(), "{path} holds a run of another program; {remedy}");
+
+        // The cases of the earlier shard would drop out of run.json, and so out of every figure.
+        let [old_shard, new_shard] = [&earlier, &self.to_value()].map(|meta| {
+            Shard::of_run(meta).map_or("an unsharded run".to_owned(), |shard| format!("shard {shard}"))
+        });
+        ensure!(
+            old_shard == new_shard,
+            "{path} holds {old_shard}, and this is {new_shard}; each needs its own folder, so {remedy}"
+        );
 
         let change = |key: &str, old: &Value, new: &Value| {
             format!("\n  {key}: was {}, now {}", dumps(old), dumps(new))
@@ -68,9 +96,9 @@ impl Manifest {
             "{path} was played with other settings; repeat those, {remedy}:{changes}"
         );
 
-        self.throughput = pyjson::from_value(&theirs["throughput"]).unwrap_or_default();
+        self.throughput = Throughput::of_run(&earlier);
         if theirs["score"] == self.ours["score"] {
-            self.judge_probes = pyjson::from_value(&theirs["judge_probes"]).ok();
+            self.judge_probes = ProbeResult::of_run(&earlier);
         } else {
             self.throughput.judge = Usage::default();
             let (old, new) = (dumps(&earlier["judge_model"]), dumps(&self.common["judge_model"]));

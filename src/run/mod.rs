@@ -1,8 +1,10 @@
 //! A run from end to end: check, play, score, report.
 
+mod conclusion;
 mod examiner;
 mod machine;
 mod manifest;
+mod merge;
 mod participant;
 mod phases;
 mod play;
@@ -12,36 +14,26 @@ mod provenance;
 mod replay_requests;
 mod score;
 mod settings;
+mod shard;
 mod sizing;
 mod suites;
 mod trace;
+mod warnings;
 mod worker;
 
-use std::path::PathBuf;
-
-use anyhow::Result;
-
-use crate::engine::Usage;
-use crate::pyjson::{self, Value, object};
 use crate::store::RunFolder;
-use crate::{metrics, report};
+pub use conclusion::Outcome;
+use conclusion::conclude;
 pub use machine::Machine;
 use manifest::Manifest;
+pub use merge::{Merge, merge};
 use phases::Phases;
 use play::Assignment;
 use preflight::{Inputs, Setup};
 pub use replay_requests::replay_requests;
-pub use settings::{Generation, Resources, Settings, SuiteChoice};
+pub use settings::{Generation, MAX_PASSES, Resources, Settings, SuiteChoice};
+pub use shard::Shard;
 pub use sizing::Shape;
-use trace::Tally;
-
-pub struct Outcome {
-    pub folder: PathBuf,
-    /// `summary.json`.
-    pub summary: Value,
-    pub report: String,
-    pub unscored: usize,
-}
 
 pub enum Failure {
     /// Something that the user gave is wrong; nothing was run.
@@ -72,9 +64,8 @@ pub fn run(settings: &Settings) -> Result<Outcome, Failure> {
 
     let assignments = assign(&setup, &manifest);
     announce(&setup);
-    let finished = Phases::new(&setup, &folder, &mut manifest)?
-        .run(&assignments)
-        .and_then(|()| conclude(&setup, &folder, &manifest, &assignments));
+    let finished =
+        Phases::new(&setup, &folder, &mut manifest)?.run(&assignments).and_then(|()| conclude(&folder));
     finished.map_err(|error| {
         Failure::Fault(
             error.context("the run stopped (finished trials are kept; repeat the command to resume)"),
@@ -106,64 +97,5 @@ fn announce(setup: &Setup) {
         machine::size_text(setup.for_candidate.cache_bytes),
         setup.for_candidate.concurrency
     );
-    setup.warnings.iter().for_each(|warning| eprintln!("Warning: {warning}"));
-}
-
-fn usage_text(usage: Usage) -> String {
-    format!(
-        "{}; {} prompt tokens, {:.0}% from cache; {} generated; {:.0} tokens/s",
-        progress::duration_text(usage.seconds),
-        usage.prompt_tokens,
-        100.0 * usage.cache_share(),
-        usage.generated_tokens,
-        usage.tokens_per_second()
-    )
-}
-
-/// Writes the summary and the report, from what is in the folder.
-fn conclude(
-    setup: &Setup,
-    folder: &RunFolder,
-    manifest: &Manifest,
-    assignments: &[Assignment],
-) -> Result<Outcome> {
-    let (inputs, throughput) = (setup.inputs, manifest.throughput);
-    let trials = assignments.iter().filter_map(|assignment| phases::played(folder, assignment));
-    let tally = Tally::count(trials, setup.settings.generation.max_tokens);
-    let context = report::Context {
-        suite_name: inputs.chosen.suite.name.clone(),
-        suite_fingerprint: inputs.chosen.suite.fingerprint(),
-        scope: inputs.chosen.scope(inputs.cases.len()),
-        self_judged: inputs.is_self_judged(),
-        judge_probes: manifest.judge_probes.map(|probes| (probes.right, probes.total)),
-        notices: [setup.warnings.clone(), tally.notices()].concat(),
-        throughput: [("Candidate", throughput.candidate), ("Judge", throughput.judge)]
-            .map(|(label, usage)| (label.to_owned(), usage_text(usage)))
-            .into(),
-        generated_at: now(),
-    };
-    let figures =
-        metrics::summarize(folder.path(), &folder.read_meta()?.unwrap_or_else(|| manifest.to_value()));
-    let mut summary = figures.to_value();
-    summary.set(
-        "ibb_local",
-        object! {
-            "format_version" => crate::store::FORMAT_VERSION,
-            "scope" => context.scope.name(),
-            "gates_only" => pyjson::to_value(&figures.gates_only),
-            "judge_probes" => pyjson::to_value(&manifest.judge_probes),
-            "unreliable_judge" => manifest.judge_probes.is_some_and(|probes| probes.right < probes.total),
-            "counts" => pyjson::to_value(&tally),
-            "notices" => context.notices.clone(),
-            "throughput" => pyjson::to_value(&throughput),
-        },
-    );
-    folder.write_summary(&summary)?;
-    folder.write_report(&report::markdown(&figures, &context))?;
-    Ok(Outcome {
-        folder: folder.path().to_owned(),
-        summary,
-        report: report::terminal(&figures, &context),
-        unscored: figures.unscored,
-    })
+    setup.warnings.sentences().iter().for_each(|warning| eprintln!("Warning: {warning}"));
 }

@@ -9,8 +9,10 @@ use super::machine::{Allocation, Machine};
 use super::participant::{Applicant, Participant};
 use super::play::Candidate;
 use super::settings::Settings;
+use super::shard::{self, ShardRecord};
 use super::sizing::{self, Shape};
 use super::suites::ChosenSuite;
+use super::warnings::Warnings;
 use crate::engine;
 use crate::judge::Prompts;
 use crate::store::RunFolder;
@@ -20,7 +22,9 @@ use crate::suite::Entry;
 pub struct Inputs {
     pub run_id: String,
     pub chosen: ChosenSuite,
+    /// Those that this run plays: in a shard, only its own.
     pub cases: Vec<Arc<Entry>>,
+    pub shard: Option<ShardRecord>,
     pub prompts: Prompts,
     pub candidate: Participant,
     /// Absent when the candidate is the judge too.
@@ -36,8 +40,7 @@ pub struct Setup<'a> {
     pub examiner: Examiner<'a>,
     pub for_candidate: Allocation,
     pub for_judge: Allocation,
-    /// What the user should know beforehand; the report repeats it.
-    pub warnings: Vec<String>,
+    pub warnings: Warnings,
 }
 
 impl Inputs {
@@ -45,12 +48,22 @@ impl Inputs {
     /// weights are downloaded.
     pub fn gather(settings: &Settings) -> Result<Self> {
         let chosen = settings.suite.load()?;
-        let cases = chosen.suite.select(&settings.only, settings.limit)?;
-        cases.iter().try_for_each(|case| case.open().check_mocks())?;
+        let selected = chosen.suite.select(&settings.only, settings.limit)?;
+        // A case of another shard counts too: mending it would change the suite under this one.
+        selected.iter().try_for_each(|case| case.open().check_mocks())?;
+        let cases = settings.shard.map_or_else(|| Ok(selected.clone()), |shard| shard.deal(&selected))?;
+        let shard = settings.shard.map(|shard| ShardRecord {
+            shard,
+            merged_scope: chosen.scope(selected.len()).name().to_owned(),
+            case_ids_sha256: shard::case_ids_digest(selected.iter().map(|case| case.id.as_str())),
+        });
         let prompts =
             settings.judge_prompt.as_deref().map_or_else(|| Ok(Prompts::builtin()), Prompts::load)?;
         let candidate = Applicant::open_candidate(&settings.model, settings.context)?;
-        let run_id = settings.run_id.clone().unwrap_or_else(|| candidate.files.plain_name());
+        let run_id = settings.run_id.clone().unwrap_or_else(|| {
+            let name = candidate.files.plain_name();
+            settings.shard.map(|shard| shard.run_id(&name)).unwrap_or(name)
+        });
         RunFolder::check(&settings.results, &run_id)?;
         let judge = settings
             .judge
@@ -61,7 +74,7 @@ impl Inputs {
         let candidate = candidate.admit()?;
         let other_judge =
             judge.map(Applicant::admit).transpose()?.filter(|judge| judge.identity != candidate.identity);
-        Ok(Self { run_id, chosen, cases, prompts, candidate, other_judge })
+        Ok(Self { run_id, chosen, cases, shard, prompts, candidate, other_judge })
     }
 
     pub fn judge(&self) -> &Participant {
@@ -106,37 +119,7 @@ impl<'a> Setup<'a> {
                 "Note: a reply of the full --max-tokens may not fit in the KV budget; its trial would be left unscored."
             );
         }
-        let warnings = warnings(settings, player, playing.oversized);
+        let warnings = Warnings::new(settings, player, playing.oversized);
         Ok(Self { settings, inputs, machine, candidate, examiner, for_candidate, for_judge, warnings })
     }
-}
-
-fn warnings(settings: &Settings, candidate: &Participant, oversized: usize) -> Vec<String> {
-    let generation = settings.generation;
-    // The likeliest token has at least an even share of the probability.
-    let keeps_one_token = generation.top_p * candidate.model.description.vocabulary as f64 <= 1.0;
-    let departures = settings.departures();
-    let warnings = [
-        (
-            !departures.is_empty(),
-            format!("These settings differ from the benchmark's: {}.", departures.join(", ")),
-        ),
-        (
-            settings.passes > 1 && (generation.sampling().is_greedy() || keeps_one_token),
-            "These sampling settings make all passes of a case identical.".to_owned(),
-        ),
-        (
-            candidate.chat.habits.drops_calls,
-            "The model's template drops past tool calls, so they are written into the replies' text."
-                .to_owned(),
-        ),
-        (
-            oversized > 0,
-            format!(
-                "Cases whose first prompt does not fit the context of {} tokens, and which cannot be scored: {oversized}. Raise --context.",
-                candidate.limits.context
-            ),
-        ),
-    ];
-    warnings.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text).collect()
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::manifest::Manifest;
 use super::preflight::Setup;
 use crate::chat::DIALECT;
-use crate::pyjson::{Value, object};
+use crate::pyjson::{self, Value, object};
 use crate::suite::{Entry, sha256_hex};
 
 /// Changes with any fix to the mocks, the turn loop or the dialect that can alter a transcript.
@@ -83,10 +83,12 @@ impl Setup<'_> {
             "version" => env!("CARGO_PKG_VERSION"),
             "suite" => object! { "name" => &suite.name, "fingerprint" => suite.fingerprint(), "n_cases" => suite.cases.len(), "scope" => inputs.chosen.scope(inputs.cases.len()).name() },
             "selection" => object! { "only" => settings.only.clone(), "limit" => settings.limit },
+            "shard" => pyjson::to_value(&inputs.shard),
             "candidate_revision" => inputs.candidate.files.commit(),
             "judge_revision" => inputs.judge().files.commit(),
             "verdict_only" => settings.verdict_only,
             "self_judged" => inputs.is_self_judged(),
+            "warnings" => pyjson::to_value(&self.warnings),
             "play" => joined(&[&settings.generation.to_value(), &playing, &inputs.candidate.identity]),
             "score" => joined(&[&judging, &inputs.judge().identity]),
             "backend" => self.machine.backend_name(),

@@ -4,7 +4,10 @@ use std::path::PathBuf;
 
 use ibb_kernels::Sampling;
 
+use super::shard::Shard;
 use crate::pyjson::{Value, object};
+
+pub const MAX_PASSES: u16 = 1000;
 
 pub struct Settings {
     pub model: String,
@@ -13,6 +16,7 @@ pub struct Settings {
     pub suite: SuiteChoice,
     pub only: Vec<String>,
     pub limit: Option<usize>,
+    pub shard: Option<Shard>,
     pub passes: usize,
     pub generation: Generation,
     pub context: Option<usize>,

@@ -10,10 +10,10 @@ use super::FORMAT_VERSION;
 use crate::pyjson::{self, Object, Value};
 
 /// A reader, or a run resumed after a kill, finds the old file or the new, never half of one.
-pub(super) fn write(path: &Path, text: &str) -> Result<()> {
+pub(super) fn write(path: &Path, content: &(impl AsRef<[u8]> + ?Sized)) -> Result<()> {
     let temporary = path.with_added_extension("tmp");
     (path.parent().map_or(Ok(()), fs::create_dir_all))
-        .and_then(|()| fs::write(&temporary, text))
+        .and_then(|()| fs::write(&temporary, content))
         .and_then(|()| fs::rename(&temporary, path))
         .with_context(|| cannot_write(path))
 }
@@ -24,6 +24,16 @@ pub(super) fn write_versioned(path: &Path, mut content: Value) -> Result<()> {
     ours.extend(content["ibb_local"].as_object().cloned().unwrap_or_default());
     content.set("ibb_local", ours);
     write(path, &pyjson::dumps2(&content))
+}
+
+/// `None` for a file that is missing.
+pub(super) fn read(path: &Path) -> Result<Option<Vec<u8>>> {
+    match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        bytes => {
+            bytes.map(Some).with_context(|| format!("cannot read {} (check its permissions)", path.display()))
+        }
+    }
 }
 
 /// `None` for a file that is missing, cut short or not an object with keys.

@@ -9,6 +9,8 @@ use crate::suite::is_valid_case_id;
 pub(super) const META: &str = "run.json";
 pub(super) const SUMMARY: &str = "summary.json";
 pub(super) const REPORT: &str = "REPORT.md";
+pub(super) const MERGE: &str = "merge.json";
+pub(super) const CASES: &str = "cases";
 pub(super) const LOCK: &str = ".lock";
 pub(super) const ERRORS: &str = "errors.jsonl";
 pub(super) const TRANSCRIPT: &str = "transcript.json";
@@ -33,7 +35,7 @@ pub(super) fn run_dir(results: &Path, run_id: &str) -> Result<PathBuf> {
 }
 
 pub(super) fn pass_dir(run: &Path, pass: usize) -> PathBuf {
-    run.join("cases").join(format!("pass{pass}"))
+    run.join(CASES).join(format!("pass{pass}"))
 }
 
 pub(super) fn trial_dir(run: &Path, key: TrialKey) -> Result<PathBuf> {

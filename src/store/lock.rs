@@ -24,6 +24,17 @@ pub(super) fn acquire(run: &Path) -> Result<File> {
     }
 }
 
+/// A reader's lock. A copy of a run may lack the file, or lie where there are no locks; nothing
+/// can be running in such a folder.
+pub(super) fn share(run: &Path) -> Result<Option<File>> {
+    let Ok(file) = File::open(run.join(layout::LOCK)) else { return Ok(None) };
+    match file.try_lock_shared() {
+        Ok(()) => Ok(Some(file)),
+        Err(TryLockError::WouldBlock) => bail!("{} is still running; wait for it to end", run.display()),
+        Err(TryLockError::Error(_)) => Ok(None),
+    }
+}
+
 pub(super) fn has_content(run: &Path) -> bool {
     fs::read_dir(run).into_iter().flatten().flatten().any(|entry| entry.file_name() != layout::LOCK)
 }

@@ -3,6 +3,8 @@
 mod files;
 mod layout;
 mod lock;
+mod merging;
+mod stored;
 #[cfg(test)]
 mod tests;
 mod trials;
@@ -16,7 +18,8 @@ use anyhow::{Context, Result, ensure};
 
 use crate::pyjson::{self, Value, object};
 pub use layout::TrialKey;
-pub use trials::{Played, judge_failed, read_score, scored_case_ids};
+pub use stored::{StoredRun, trial_keys};
+pub use trials::{Played, judge_failed, read_played, read_score, scored_case_ids};
 
 pub const FORMAT_VERSION: usize = 1;
 
@@ -61,23 +64,7 @@ impl RunFolder {
 
     /// `run.json`, or `None` for a new run.
     pub fn read_meta(&self) -> Result<Option<Value>> {
-        let path = self.path.join(layout::META);
-        let text = match fs::read_to_string(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            text => text,
-        };
-        let damaged =
-            || format!("{} cannot be read; restore it, or start again with --fresh", path.display());
-        let meta = pyjson::loads(&text.with_context(damaged)?).with_context(damaged)?;
-        ensure!(meta.as_object().is_some(), damaged());
-        let version = meta["ibb_local"]["format_version"].as_usize().unwrap_or(0);
-        ensure!(
-            version <= FORMAT_VERSION,
-            "{} has format version {version}, and this program reads up to {FORMAT_VERSION}; \
-             upgrade ibb-local, or choose another --run-id",
-            path.display()
-        );
-        Ok(Some(meta))
+        read_meta(&self.path)
     }
 
     pub fn write_meta(&self, meta: &Value) -> Result<()> {
@@ -132,4 +119,23 @@ impl RunFolder {
     fn begin_writing(&self) -> MutexGuard<'_, ()> {
         self.writing.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn read_meta(run: &Path) -> Result<Option<Value>> {
+    let path = run.join(layout::META);
+    let text = match fs::read_to_string(&path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        text => text,
+    };
+    let damaged = || format!("{} cannot be read; restore it, or start again with --fresh", path.display());
+    let meta = pyjson::loads(&text.with_context(damaged)?).with_context(damaged)?;
+    ensure!(meta.as_object().is_some(), damaged());
+    let version = meta["ibb_local"]["format_version"].as_usize().unwrap_or(0);
+    ensure!(
+        version <= FORMAT_VERSION,
+        "{} has format version {version}, and this program reads up to {FORMAT_VERSION}; \
+             upgrade ibb-local, or choose another --run-id",
+        path.display()
+    );
+    Ok(Some(meta))
 }

@@ -48,20 +48,7 @@ impl RunFolder {
 
     /// `None` if the trial has to be played: its files are missing, damaged or do not belong together.
     pub fn played(&self, key: TrialKey) -> Option<Played> {
-        let dir = trial_dir(&self.path, key).ok()?;
-        let trace = files::read_object(&dir.join(TRACE))?;
-        let text = fs::read_to_string(dir.join(TRANSCRIPT)).ok()?;
-        if trace["ibb_local"]["transcript_sha256"].as_str()? != sha256_hex(text.as_bytes()) {
-            return None;
-        }
-        let Value::List(transcript) = pyjson::loads(&text).ok()? else { return None };
-        let play_fingerprint = trace["ibb_local"]["play_fingerprint"].as_str()?.to_owned();
-        Some(Played {
-            transcript,
-            trace: trace["candidate"].clone(),
-            judge_trace: trace["judge"].clone(),
-            play_fingerprint,
-        })
+        read_played(&self.path, key)
     }
 
     /// Keeps the transcript of a trial that ended in an error. It does not count as played.
@@ -112,6 +99,24 @@ impl RunFolder {
         files::remove(&dir.join(SCORE))?;
         self.played(key).map_or(Ok(()), |played| mark_awaiting_judge(&dir, &played.play_fingerprint))
     }
+}
+
+/// See [`RunFolder::played`].
+pub fn read_played(run: &Path, key: TrialKey) -> Option<Played> {
+    let dir = trial_dir(run, key).ok()?;
+    let trace = files::read_object(&dir.join(TRACE))?;
+    let text = fs::read_to_string(dir.join(TRANSCRIPT)).ok()?;
+    if trace["ibb_local"]["transcript_sha256"].as_str()? != sha256_hex(text.as_bytes()) {
+        return None;
+    }
+    let Value::List(transcript) = pyjson::loads(&text).ok()? else { return None };
+    let play_fingerprint = trace["ibb_local"]["play_fingerprint"].as_str()?.to_owned();
+    Some(Played {
+        transcript,
+        trace: trace["candidate"].clone(),
+        judge_trace: trace["judge"].clone(),
+        play_fingerprint,
+    })
 }
 
 /// A trial's score in any run folder, the reference harness's too. Reading needs no lock.

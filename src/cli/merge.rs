@@ -1,0 +1,30 @@
+//! `ibb-local merge`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use super::print_outcome;
+use crate::run::{self, Failure, Merge};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Every shard of the run, in any order: run ids under --results, or paths
+    #[arg(required = true, value_name = "RUN")]
+    shards: Vec<PathBuf>,
+    /// The merged run's folder name
+    #[arg(long, value_name = "ID")]
+    run_id: String,
+    /// Where run folders are
+    #[arg(long, value_name = "DIR", default_value = "results")]
+    results: PathBuf,
+    /// Move an earlier run of this id aside
+    #[arg(long)]
+    fresh: bool,
+    /// Print summary.json instead of the report
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn execute(Arguments { shards, run_id, results, fresh, json }: Arguments) -> Result<ExitCode, Failure> {
+    print_outcome(&run::merge(&Merge { shards, results, run_id, fresh })?, json)
+}
