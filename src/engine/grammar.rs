@@ -35,6 +35,7 @@ pub struct Guide {
     free_text: Vec<u32>,
 }
 
+#[derive(Clone)]
 enum Phase {
     /// The first token decides whether there is reasoning.
     Undecided(Reasoning),
@@ -81,6 +82,17 @@ impl Grammars {
             None => (Phase::Answer, Vec::new()),
         };
         Ok(Guide { matcher, phase, free_text })
+    }
+}
+
+impl Clone for Guide {
+    /// A matcher's plain clone shares its lexer, which a replica may leave broken as it fails.
+    fn clone(&self) -> Self {
+        Self {
+            matcher: self.matcher.deep_clone(),
+            phase: self.phase.clone(),
+            free_text: self.free_text.clone(),
+        }
     }
 }
 

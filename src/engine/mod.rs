@@ -2,6 +2,9 @@
 
 mod budget;
 mod cursor;
+mod dealer;
+#[cfg(test)]
+pub mod fake;
 mod grammar;
 mod pool;
 mod request;
@@ -13,13 +16,15 @@ mod tree;
 mod vocabulary;
 
 use anyhow::Result;
-use ibb_kernels::{Batch, Draw};
+use ibb_kernels::{Batch, Draw, OutOfMemory};
 use rayon::prelude::*;
 
 pub use budget::{Plan, PoolCost, PoolSize, Workload, fits};
+pub use dealer::{Caps, Deal, Dealer};
 pub use grammar::{Grammars, Reasoning};
 pub use request::{Completion, ConversationId, Finish, Request, Usage};
 use scheduler::Scheduler;
+pub use sequence::Sequence;
 pub use tree::common_length;
 pub use vocabulary::Encoder;
 
@@ -35,16 +40,34 @@ pub struct Engine {
     model: Box<dyn Model>,
     scheduler: Scheduler,
     batch: Batch,
+    sampled: Vec<ConversationId>,
 }
 
 impl Engine {
     /// `step_rows` is the size of step that prompts are cut to fill.
     pub fn new(model: Box<dyn Model>, pools: &[PoolSize], step_rows: usize) -> Self {
-        Self { model, scheduler: Scheduler::new(pools, step_rows), batch: Batch::default() }
+        Self {
+            model,
+            scheduler: Scheduler::new(pools, step_rows),
+            batch: Batch::default(),
+            sampled: Vec::new(),
+        }
     }
 
     pub fn submit(&mut self, request: Request) {
-        self.scheduler.submit(request);
+        self.resume(Sequence::new(request));
+    }
+
+    /// Takes up a request where it stands, on whichever engine it began.
+    pub fn resume(&mut self, sequence: Sequence) {
+        self.scheduler.submit(sequence);
+    }
+
+    /// Ends a conversation here, and gives up its request if one is under way.
+    pub fn withdraw(&mut self, conversation: ConversationId) -> Option<Sequence> {
+        let sequence = self.scheduler.withdraw(conversation);
+        self.end_conversation(conversation);
+        sequence
     }
 
     /// Lets the pages of a conversation be evicted first.
@@ -60,14 +83,39 @@ impl Engine {
         self.batch.rows.len()
     }
 
+    /// The conversations that drew a token in the last step.
+    pub fn last_sampled(&self) -> &[ConversationId] {
+        &self.sampled
+    }
+
+    /// No step has more rows. There is no such limit until memory has run out.
+    pub fn row_limit(&self) -> usize {
+        self.scheduler.row_limit()
+    }
+
     /// The tokens counted since the last call. The engine reads no clock, so `seconds` is zero.
     pub fn take_usage(&mut self) -> Usage {
         std::mem::take(&mut self.scheduler.usage)
     }
 
-    /// Chooses a batch, runs it, and records the tokens. After an error the engine is unusable.
+    /// Chooses a batch, runs it, and records the tokens. A step that runs out of memory records
+    /// nothing, and later ones have at most half its rows. After an error the engine is unusable.
     pub fn step(&mut self) -> Result<Vec<Completion>> {
         self.scheduler.schedule(&mut self.batch);
+        self.sampled.clear();
+        let rows = self.batch.rows.len();
+        match self.run_batch() {
+            Ok(drawn) => Ok(self.scheduler.record(&drawn)),
+            Err(error) if !error.is::<OutOfMemory>() => Err(error),
+            Err(error) if rows <= 1 => Err(error.context("a step of one row cannot be run")),
+            Err(_) => {
+                self.scheduler.shrink(rows / 2);
+                Ok(Vec::new())
+            }
+        }
+    }
+
+    fn run_batch(&mut self) -> Result<Vec<u32>> {
         let mut sampling = self.scheduler.sampling();
         if !self.batch.rows.is_empty() {
             // Masks do not depend on the logits, so other threads make them meanwhile.
@@ -80,6 +128,7 @@ impl Engine {
         }
         let draws: Vec<Draw> = sampling.iter().map(|sequence| sequence.draw()).collect();
         let drawn = if draws.is_empty() { Vec::new() } else { self.model.sample(&draws)? };
-        Ok(self.scheduler.record(&drawn))
+        self.sampled.extend(sampling.iter().map(|sequence| sequence.conversation()));
+        Ok(drawn)
     }
 }

@@ -11,6 +11,7 @@ use super::grammar::Guide;
 /// first; conversations that share a prompt should have neighbouring ones.
 pub type ConversationId = usize;
 
+#[derive(Clone)]
 pub struct Request {
     pub conversation: ConversationId,
     pub prompt: Vec<u32>,
@@ -61,12 +62,17 @@ pub struct Usage {
     pub seconds: f64,
     /// Of the requests that have been read to their end.
     pub prompt_tokens: u64,
-    /// Rows spent on prompts, and on anything computed again after a preemption.
+    /// Rows spent on prompts, and on anything computed again after a preemption or a move.
     pub computed_prompt_tokens: u64,
     pub generated_tokens: u64,
     /// Times that a running sequence gave up its pages to an older one.
     #[serde(default)]
     pub preemptions: u64,
+    /// Times that an engine ran out of memory and made its steps smaller.
+    #[serde(default)]
+    pub shrinkings: u64,
+    #[serde(default)]
+    pub failed_replicas: u64,
 }
 
 impl Add for Usage {
@@ -79,6 +85,8 @@ impl Add for Usage {
             computed_prompt_tokens: self.computed_prompt_tokens + other.computed_prompt_tokens,
             generated_tokens: self.generated_tokens + other.generated_tokens,
             preemptions: self.preemptions + other.preemptions,
+            shrinkings: self.shrinkings + other.shrinkings,
+            failed_replicas: self.failed_replicas + other.failed_replicas,
         }
     }
 }

@@ -6,7 +6,7 @@ use ibb_kernels::{Batch, PAGE_TOKENS};
 
 use super::budget::{PoolSize, fits};
 use super::cursor::Cursor;
-use super::request::{Completion, ConversationId, Finish, Request, Usage};
+use super::request::{Completion, ConversationId, Finish, Usage};
 use super::sequence::Sequence;
 use super::tree::{Pin, PrefixTree};
 
@@ -14,6 +14,8 @@ pub struct Scheduler {
     tree: PrefixTree,
     pools: Vec<PoolSize>,
     step_rows: usize,
+    /// Binds decoding too, unlike `step_rows`.
+    row_limit: usize,
     /// By conversation: the order of service, and of the rows in a batch.
     sequences: Vec<Sequence>,
     /// What each conversation that has started may come back to.
@@ -27,16 +29,22 @@ impl Scheduler {
             tree: PrefixTree::new(pools),
             pools: pools.to_vec(),
             step_rows,
+            row_limit: usize::MAX,
             sequences: Vec::new(),
             pins: HashMap::new(),
             usage: Usage::default(),
         }
     }
 
-    pub fn submit(&mut self, request: Request) {
-        let place =
-            self.sequences.partition_point(|other| other.request.conversation <= request.conversation);
-        self.sequences.insert(place, Sequence::new(request));
+    pub fn submit(&mut self, sequence: Sequence) {
+        let place = self.sequences.partition_point(|other| other.conversation() <= sequence.conversation());
+        self.sequences.insert(place, sequence);
+    }
+
+    pub fn withdraw(&mut self, id: ConversationId) -> Option<Sequence> {
+        let index = self.sequences.binary_search_by_key(&id, Sequence::conversation).ok()?;
+        self.suspend(index);
+        Some(self.sequences.remove(index))
     }
 
     pub fn end_conversation(&mut self, id: ConversationId) {
@@ -47,7 +55,23 @@ impl Scheduler {
         self.sequences.is_empty()
     }
 
-    /// Every decoding sequence gets its rows; prompts fill what is left of the step.
+    pub fn row_limit(&self) -> usize {
+        self.row_limit
+    }
+
+    /// Abandons the scheduled step, and limits later ones. The tree has learnt tokens whose keys
+    /// may be missing, and other rows may have copied them, so it starts anew.
+    pub fn shrink(&mut self, row_limit: usize) {
+        (self.row_limit, self.step_rows) = (row_limit, self.step_rows.min(row_limit));
+        self.tree = PrefixTree::new(&self.pools);
+        self.pins.values_mut().for_each(Vec::clear);
+        for sequence in &mut self.sequences {
+            (sequence.cursor, sequence.decoding, sequence.scheduled) = (None, false, false);
+        }
+        self.usage.shrinkings += 1;
+    }
+
+    /// Every decoding sequence gets its rows, up to the limit; prompts fill what is left of the step.
     pub fn schedule(&mut self, batch: &mut Batch) {
         batch.reset(self.pools.len());
         let decode_rows: usize =
@@ -62,13 +86,15 @@ impl Scheduler {
                     "{length} tokens do not fit in the KV budget; raise --memory"
                 )));
             }
-            if sequence.finish.is_some() {
+            let room = self.row_limit - batch.rows.len();
+            if sequence.finish.is_some() || room == 0 {
                 continue;
             }
             if sequence.decoding {
-                self.add_rows(index, usize::MAX, batch);
+                self.add_rows(index, room, batch);
             } else if prefill_rows > 0 && (may_start || sequence.cursor.is_some()) {
-                let rows = if self.seek(index) { self.add_rows(index, prefill_rows, batch) } else { 0 };
+                let rows =
+                    if self.seek(index) { self.add_rows(index, prefill_rows.min(room), batch) } else { 0 };
                 self.usage.computed_prompt_tokens += rows as u64;
                 prefill_rows -= rows;
                 // No later prompt starts while this one waits for pages, lest they starve it.
@@ -83,7 +109,7 @@ impl Scheduler {
         let running = self.sequences.iter().filter(|sequence| sequence.cursor.is_some()).count();
         let sequence = &mut self.sequences[index];
         let found = Cursor::seek(&mut self.tree, &sequence.tokens);
-        let id = sequence.request.conversation;
+        let id = sequence.conversation();
         let keep = match &sequence.cursor {
             Some(cursor) => found.position() > cursor.position(),
             None => {
@@ -181,7 +207,7 @@ impl Scheduler {
         let points =
             [&[sequence.prompt_length, cursor.position()], &sequence.request.resume_points[..]].concat();
         let pins = cursor.pin(&mut self.tree, &points);
-        self.tree.unpin(self.pins.insert(sequence.request.conversation, pins).unwrap_or_default());
+        self.tree.unpin(self.pins.insert(sequence.conversation(), pins).unwrap_or_default());
     }
 
     #[cfg(test)]

@@ -3,7 +3,7 @@
 use ibb_kernels::Draw;
 
 use super::cursor::Cursor;
-use super::request::{Completion, Finish, Request};
+use super::request::{Completion, ConversationId, Finish, Request};
 
 pub struct Sequence {
     /// Its prompt has moved to `tokens`.
@@ -46,6 +46,10 @@ impl Sequence {
             finish,
             mask: None,
         }
+    }
+
+    pub fn conversation(&self) -> ConversationId {
+        self.request.conversation
     }
 
     pub fn generated(&self) -> usize {
@@ -101,7 +105,7 @@ impl Sequence {
 
     pub fn into_completion(mut self) -> Option<Completion> {
         Some(Completion {
-            conversation: self.request.conversation,
+            conversation: self.conversation(),
             tokens: self.tokens.split_off(self.prompt_length),
             finish: self.finish?,
         })

@@ -1,105 +1,15 @@
 //! The engine against a cache-free twin, on a fake model in which any wrong page changes a token.
 
 use std::collections::HashSet;
-use std::hash::{DefaultHasher, Hash, Hasher};
 
-use anyhow::Result;
-use ibb_kernels::{Batch, Draw, PAGE_TOKENS, Sampling};
-use llguidance::toktrie::ApproximateTokEnv;
+use anyhow::ensure;
+use ibb_kernels::Sampling;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::json;
 
-use super::sequence::Sequence;
+use super::fake::{Call, STOP, engine, faulty_engine, grammars, hash, twin};
 use super::*;
-
-const STOP: u32 = 0;
-
-fn hash(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
-}
-
-/// Few enough tokens that sequences often agree for a while, and then part inside a page.
-fn choose(state: u64, draw: &Draw) -> u32 {
-    let random = hash((state, (draw.uniform * 1.3) as u8));
-    let Some(bits) = draw.allowed else {
-        return if random.is_multiple_of(60) { STOP } else { 1 + (random >> 32) as u32 % 3 };
-    };
-    let allowed: Vec<u32> = (0..bits.len() as u32 * 32)
-        .filter(|token| bits[*token as usize / 32] >> (token % 32) & 1 == 1)
-        .collect();
-    allowed[random as usize % allowed.len()]
-}
-
-/// A layer for each pool, last pool first. A layer stores each row's state, and then makes it a
-/// digest of all the stored states that the row sees.
-struct FakeModel {
-    pools: Vec<(PoolSize, Vec<[u64; PAGE_TOKENS]>)>,
-    sampled: Vec<u64>,
-}
-
-fn engine(pools: &[PoolSize], step_rows: usize) -> Engine {
-    let model = FakeModel {
-        pools: pools.iter().map(|&pool| (pool, vec![[0; PAGE_TOKENS]; pool.pages])).collect(),
-        sampled: Vec::new(),
-    };
-    Engine::new(Box::new(model), pools, step_rows)
-}
-
-fn digest(states: impl Iterator<Item = u64>) -> u64 {
-    states.fold(1, |digest, state| (digest ^ state).wrapping_mul(0x100_0000_01b3).rotate_left(7))
-}
-
-impl Model for FakeModel {
-    fn forward(&mut self, batch: &Batch) -> Result<()> {
-        let mut states: Vec<u64> = batch.rows.iter().map(|row| hash((row.token, row.position))).collect();
-        for ((size, pages), pool) in self.pools.iter_mut().zip(&batch.pools).rev() {
-            for write in &pool.writes {
-                pages[write.page as usize][write.slot as usize] = states[write.row as usize];
-            }
-            for copy in &pool.copies {
-                let source = pages[copy.from as usize];
-                pages[copy.to as usize][copy.slots.clone()].copy_from_slice(&source[copy.slots.clone()]);
-            }
-            for (state, row) in states.iter_mut().zip(&batch.rows) {
-                *state = digest(
-                    row.visible(size.window)
-                        .map(|at| pages[row.page(&pool.tables, at / PAGE_TOKENS)][at % PAGE_TOKENS]),
-                );
-            }
-        }
-        self.sampled = batch.sampled.iter().map(|&row| states[row as usize]).collect();
-        Ok(())
-    }
-
-    fn sample(&mut self, draws: &[Draw]) -> Result<Vec<u32>> {
-        assert_eq!(draws.len(), self.sampled.len());
-        Ok(self.sampled.iter().zip(draws).map(|(&state, draw)| choose(state, draw)).collect())
-    }
-}
-
-/// The same model for one request, with no pages, batches or sharing.
-fn twin(pools: &[PoolSize], request: Request) -> Completion {
-    let mut sequence = Sequence::new(request);
-    let mut layers = vec![Vec::new(); pools.len()];
-    while sequence.finish.is_none() {
-        let mut state = 0;
-        for position in layers[0].len()..sequence.tokens.len() {
-            state = hash((sequence.tokens[position], position as u32));
-            for (stored, pool) in layers.iter_mut().zip(pools).rev() {
-                stored.push(state);
-                state = digest(
-                    stored[stored.len().saturating_sub(pool.window.unwrap_or(usize::MAX))..].iter().copied(),
-                );
-            }
-        }
-        sequence.prepare_mask();
-        sequence.accept(choose(state, &sequence.draw()));
-    }
-    sequence.into_completion().unwrap()
-}
 
 /// A conversation whose template drops the replies of a user turn when the next turn begins.
 struct Talk {
@@ -197,15 +107,24 @@ fn costs(windows: &[usize]) -> Vec<PoolCost> {
     std::iter::once(None).chain(windows).map(|window| PoolCost { window, page_bytes: 1 }).collect()
 }
 
+/// Pools of any kind, from the least that will do to plenty.
+fn random_pools(rng: &mut ChaCha8Rng) -> Vec<PoolSize> {
+    let costs = costs([&[][..], &[1], &[64], &[100], &[30, 129]][rng.random_range(0..5)]);
+    let workload = Workload { longest: 1050, shared: 200, private: 200, group_size: 3 };
+    let spare = [0, 3, 15, 500][rng.random_range(0..4)];
+    workload.plan(&costs, workload.least_bytes(&costs) + spare).unwrap().pools
+}
+
+fn holds_no_page(engine: &Engine) -> bool {
+    engine.scheduler.tree().pools().iter().all(|pool| pool.available(false) == pool.size.pages)
+}
+
 #[test]
 fn any_schedule_gives_the_twins_tokens_and_returns_every_page() {
     let (mut evicting_runs, mut preempting_runs) = (0, 0);
     for seed in 0..150 {
         let mut rng = ChaCha8Rng::seed_from_u64(seed);
-        let costs = costs([&[][..], &[1], &[64], &[100], &[30, 129]][rng.random_range(0..5)]);
-        let workload = Workload { longest: 1050, shared: 200, private: 200, group_size: 3 };
-        let spare = [0, 3, 15, 500][rng.random_range(0..4)];
-        let pools = workload.plan(&costs, workload.least_bytes(&costs) + spare).unwrap().pools;
+        let pools = random_pools(&mut rng);
         let mut engine = engine(&pools, [1, 17, 64, 256][rng.random_range(0..4)]);
         let common = [0, 64, 100][rng.random_range(0..3)];
         let talks = talks(&mut rng, 4, common, 1..200);
@@ -213,14 +132,80 @@ fn any_schedule_gives_the_twins_tokens_and_returns_every_page() {
         let usage = engine.take_usage();
         evicting_runs += usize::from(usage.computed_prompt_tokens > least * 11 / 10);
         preempting_runs += usize::from(usage.preemptions > 0);
-        for pool in engine.scheduler.tree().pools() {
-            assert_eq!(pool.available(false), pool.size.pages, "seed {seed} leaves pages held or pinned");
-        }
+        assert!(holds_no_page(&engine), "seed {seed} leaves pages held or pinned");
     }
     assert!(
         evicting_runs > 20 && preempting_runs > 20,
         "{evicting_runs} runs evicted, {preempting_runs} preempted"
     );
+}
+
+#[test]
+fn running_out_of_memory_at_any_step_shrinks_the_batch_and_changes_no_token() {
+    let (mut shrunk_runs, mut runs_with_fewer_rows_than_talks) = (0, 0);
+    for seed in 0..100 {
+        let mut rng = ChaCha8Rng::seed_from_u64(seed);
+        let pools = random_pools(&mut rng);
+        let [most_rows, most_sampled] =
+            [[1, 5, 40, 1000], [1, 3, 1000, 1000]].map(|sizes| sizes[rng.random_range(0..4)]);
+        let mut ample_calls = rng.random_range(0..600_usize);
+        let mut engine = faulty_engine(&pools, [17, 64, 256][rng.random_range(0..3)], move |call| {
+            ample_calls = ample_calls.saturating_sub(1);
+            let fits = match call {
+                Call::Forward(batch) => batch.rows.len() <= most_rows,
+                Call::Sample { rows } => rows <= most_sampled,
+            };
+            ensure!(fits || ample_calls > 0, anyhow::Error::new(OutOfMemory).context("in some layer"));
+            Ok(())
+        });
+        let (talks, concurrency) = (talks(&mut rng, 4, 100, 1..200), rng.random_range(1..14));
+        play(&mut engine, &pools, talks, concurrency);
+        let shrinkings = engine.take_usage().shrinkings;
+        assert!(shrinkings <= 8 && engine.row_limit() >= most_rows.min(most_sampled) / 2, "seed {seed}");
+        assert!(holds_no_page(&engine), "seed {seed} leaves pages held or pinned");
+        shrunk_runs += usize::from(shrinkings > 0);
+        runs_with_fewer_rows_than_talks += usize::from(engine.row_limit() < concurrency);
+    }
+    assert!(
+        shrunk_runs > 50 && runs_with_fewer_rows_than_talks > 20,
+        "{shrunk_runs} runs shrank, {runs_with_fewer_rows_than_talks} to fewer rows than talks"
+    );
+}
+
+#[test]
+fn running_out_of_memory_is_an_error_only_at_one_row() {
+    let mut engine = faulty_engine(&[PoolSize { window: None, pages: 8 }], 64, |_| Err(OutOfMemory.into()));
+    engine.submit(Request::greedy(0, vec![1; 100], 10));
+    for rows in [64, 32, 16, 8, 4, 2] {
+        assert_eq!((engine.step().unwrap(), engine.last_step_rows()), (Vec::new(), rows));
+    }
+    assert!(engine.step().unwrap_err().is::<OutOfMemory>());
+    assert_eq!(engine.take_usage().shrinkings, 6);
+}
+
+#[test]
+fn a_request_moved_between_engines_at_any_step_gives_the_twins_tokens() {
+    for seed in 0..30 {
+        let mut rng = ChaCha8Rng::seed_from_u64(seed);
+        let pools = random_pools(&mut rng);
+        let mut engines = [17, 64].map(|step_rows| engine(&pools, step_rows));
+        let talks = talks(&mut rng, 2, 100, 1..200);
+        talks.iter().for_each(|talk| engines[0].submit(talk.request()));
+        let mut answered = 0;
+        while answered < talks.len() {
+            let [from, to] = &mut engines;
+            for completion in from.step().unwrap() {
+                assert_eq!(completion, twin(&pools, talks[completion.conversation].request()));
+                from.end_conversation(completion.conversation);
+                answered += 1;
+            }
+            if let Some(sequence) = from.withdraw(rng.random_range(0..5 * talks.len())) {
+                to.resume(sequence);
+            }
+            engines.reverse();
+        }
+        assert!(engines.iter().all(holds_no_page), "seed {seed} leaves pages held or pinned");
+    }
 }
 
 #[test]
@@ -281,7 +266,7 @@ fn a_request_that_cannot_fit_fails_alone() {
 #[test]
 fn a_guide_bounds_reasoning_and_forces_the_schema() {
     let (open, close) = (257, 258);
-    let grammars = Grammars::new(&ApproximateTokEnv::single_byte_env(), &[STOP]).unwrap();
+    let grammars = grammars();
     let schema = json!({"type": "object", "additionalProperties": false, "required": ["id", "gate"],
         "properties": {"id": {"const": "a.b"}, "gate": {"enum": ["PASS", "FAIL"]}}});
     let mut reasoned = 0;

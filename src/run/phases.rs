@@ -7,15 +7,17 @@ use std::sync::atomic::AtomicUsize;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use rayon::prelude::*;
 use serde_json::json;
 
+use super::machine::Replica;
 use super::manifest::{Manifest, ProbeResult};
 use super::play::{Assignment, Play};
 use super::preflight::Setup;
 use super::progress::Progress;
 use super::score::{Probing, Scoring};
-use super::worker::{self, Dialogue, Ended, Observer};
-use crate::engine::{Completion, Engine, Request, Usage};
+use super::worker::{self, Dialogue, Ended, Group, Observer};
+use crate::engine::{Completion, Request, Usage};
 use crate::judge;
 use crate::store::{Played, RunFolder};
 
@@ -32,13 +34,24 @@ pub struct Phases<'a> {
     setup: &'a Setup<'a>,
     folder: &'a RunFolder,
     manifest: &'a mut Manifest,
-    loaded: Option<(Role, Engine)>,
+    /// Without the replicas that have failed.
+    loaded: Option<(Role, Vec<Replica>)>,
     request_log: Option<File>,
 }
 
 /// The stored trial, if it was played from the same case in the same way.
 pub fn played(folder: &RunFolder, assignment: &Assignment) -> Option<Played> {
     folder.played(assignment.key()).filter(|played| played.play_fingerprint == assignment.play_fingerprint)
+}
+
+fn by_case<'a>(
+    assignments: &[&'a Assignment],
+    expected_requests: fn(&Assignment) -> usize,
+) -> Vec<Group<&'a Assignment>> {
+    assignments
+        .par_chunk_by(|a, b| a.case.id == b.case.id)
+        .map(|passes| Group { trials: passes.to_vec(), expected_requests: expected_requests(passes[0]) })
+        .collect()
 }
 
 impl<'a> Phases<'a> {
@@ -85,27 +98,25 @@ impl<'a> Phases<'a> {
             self.try_judge()?;
         }
         let backend = setup.machine.backend_name();
-        let plays =
-            unplayed.iter().map(|assignment| Play::new(&setup.candidate, folder, assignment, &backend));
-        self.drive(Role::Candidate, Progress::new("Playing", unplayed.len()), plays)?;
+        let play = |assignment| Ok(Play::new(&setup.candidate, folder, assignment, &backend));
+        self.drive(Role::Candidate, "Playing", by_case(&unplayed, Assignment::expected_requests), play)?;
 
         unscored.retain(|assignment| played(folder, assignment).is_some());
-        let scorings = unscored.iter().filter_map(|assignment| {
-            Some(Scoring::new(
-                &setup.examiner,
-                folder,
-                assignment,
-                played(folder, assignment)?.transcript,
-                verdict_only,
-            ))
-        });
-        self.drive(Role::Judge, Progress::new("Judging", unscored.len()), scorings)
+        let score = |assignment| {
+            let played = played(folder, assignment).with_context(|| {
+                format!("a transcript of {} has gone from the run folder", assignment.case.id)
+            })?;
+            Ok(Scoring::new(&setup.examiner, folder, assignment, played.transcript, verdict_only))
+        };
+        self.drive(Role::Judge, "Judging", by_case(&unscored, |_| 1), score)
     }
 
     fn try_judge(&mut self) -> Result<()> {
         let (probes, right, examiner) = (judge::calibration(), AtomicUsize::new(0), &self.setup.examiner);
-        let probings = probes.iter().map(|&probe| Probing::new(examiner, probe, &right));
-        self.drive(Role::Judge, Progress::new("Trying the judge", probes.len()), probings)?;
+        let groups = probes.iter().copied().map(Group::of_one).collect();
+        self.drive(Role::Judge, "Trying the judge", groups, |probe| {
+            Ok(Probing::new(examiner, probe, &right))
+        })?;
         let (right, total) = (right.into_inner(), probes.len());
         if right < total {
             eprintln!(
@@ -116,14 +127,14 @@ impl<'a> Phases<'a> {
         self.folder.write_meta(&self.manifest.to_value())
     }
 
-    fn drive(
+    fn drive<T: Send, D: Dialogue>(
         &mut self,
         role: Role,
-        progress: Progress,
-        dialogues: impl Iterator<Item = impl Dialogue>,
+        label: &'static str,
+        groups: Vec<Group<T>>,
+        open: impl Fn(T) -> Result<D> + Sync,
     ) -> Result<()> {
-        let mut dialogues = dialogues.peekable();
-        if dialogues.peek().is_none() {
+        if groups.is_empty() {
             return Ok(());
         }
         let Setup { inputs, machine, for_candidate, for_judge, .. } = self.setup;
@@ -132,17 +143,18 @@ impl<'a> Phases<'a> {
             Role::Judge => (inputs.judge(), for_judge),
         };
         // The filter drops another model before this one is loaded.
-        let mut engine =
+        let mut replicas =
             match self.loaded.take().filter(|(loaded, _)| *loaded == role || inputs.is_self_judged()) {
-                Some((_, engine)) => engine,
+                Some((_, replicas)) => replicas,
                 None => machine
-                    .engine(&participant.model, allocation)
+                    .replicas(&participant.model, allocation)
                     .with_context(|| format!("cannot load {}", participant.files.name))?,
             };
+        let progress = Progress::new(label, groups.iter().map(|group| group.trials.len()).sum());
         let mut ledger = Ledger { phases: self, role, progress, saved_at: Instant::now() };
-        worker::drive(&mut engine, dialogues, allocation, &mut ledger)?;
+        worker::drive(&mut replicas, groups, open, allocation, &mut ledger)?;
         drop(ledger);
-        self.loaded = Some((role, engine));
+        self.loaded = Some((role, replicas));
         self.folder.write_meta(&self.manifest.to_value())
     }
 }
@@ -178,10 +190,15 @@ impl Observer for Ledger<'_, '_> {
         let account =
             if self.role == Role::Candidate { &mut throughput.candidate } else { &mut throughput.judge };
         *account = *account + usage;
-        if self.saved_at.elapsed() >= SAVE_PERIOD {
+        if usage.failed_replicas > 0 || self.saved_at.elapsed() >= SAVE_PERIOD {
             self.saved_at = Instant::now();
             self.phases.folder.write_meta(&self.phases.manifest.to_value())?;
         }
         Ok(())
+    }
+
+    fn warn(&mut self, warning: &str) {
+        self.progress.erase();
+        eprintln!("Warning: {warning}");
     }
 }

@@ -29,6 +29,12 @@ impl Assignment {
     pub fn key(&self) -> TrialKey<'_> {
         TrialKey { case_id: &self.case.id, pass: self.pass }
     }
+
+    /// A request for each user turn, and one for each tool that should be called.
+    pub fn expected_requests(&self) -> usize {
+        let case = self.case.open();
+        case.user_turns.len() + case.gold.tools.len()
+    }
 }
 
 pub struct Candidate<'a> {

@@ -8,6 +8,7 @@ use crate::engine::Usage;
 
 const TERMINAL_PERIOD: Duration = Duration::from_millis(250);
 const LOG_PERIOD: Duration = Duration::from_secs(20);
+const ERASE_LINE: &str = "\r\x1b[K";
 
 pub struct Progress {
     label: &'static str,
@@ -44,9 +45,16 @@ impl Progress {
         let due = self.shown_at.elapsed() >= if self.on_terminal { TERMINAL_PERIOD } else { LOG_PERIOD };
         if (done || due) && !self.shown_done {
             (self.shown_at, self.shown_done) = (Instant::now(), done);
-            let erase = if self.on_terminal { "\r\x1b[K" } else { "" };
+            let erase = if self.on_terminal { ERASE_LINE } else { "" };
             let end = if self.on_terminal && !done { "" } else { "\n" };
             write!(stderr(), "{erase}{}{end}", self.line(ended)).ok();
+        }
+    }
+
+    /// Makes way for another message.
+    pub fn erase(&self) {
+        if self.on_terminal {
+            write!(stderr(), "{ERASE_LINE}").ok();
         }
     }
 
@@ -102,7 +110,7 @@ mod tests {
                 prompt_tokens: 4000,
                 computed_prompt_tokens: 1000,
                 generated_tokens: 200,
-                preemptions: 0,
+                ..Usage::default()
             },
             ended,
         );

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use super::machine::Machine;
 use super::settings::Resources;
 use super::sizing::Shape;
-use super::worker::{self, Dialogue, Ended, Observer};
+use super::worker::{self, Dialogue, Ended, Group, Observer};
 use crate::engine::{Completion, Finish, Request, Usage, Workload};
 use crate::hub::ModelFiles;
 use crate::model;
@@ -96,7 +96,7 @@ pub fn replay_requests(file: &Path, model_name: &str, resources: Resources) -> R
     let stored = model::open(&ModelFiles::locate(model_name)?)?;
     let machine = Machine::new(resources)?;
     let allocation = machine.allocate(model_name, &stored, requests.shape())?;
-    let mut engine = machine.engine(&stored, &allocation)?;
+    let mut replicas = machine.replicas(&stored, &allocation)?;
 
     let (start, mut usage) = (Instant::now(), Usage::default());
     for Phase { temperature, conversations } in &requests.phases {
@@ -105,7 +105,7 @@ pub fn replay_requests(file: &Path, model_name: &str, resources: Resources) -> R
             temperature: *temperature,
             seed: index << 32,
         });
-        worker::drive(&mut engine, dialogues, &allocation, &mut usage)
+        worker::drive(&mut replicas, dialogues.map(Group::of_one).collect(), Ok, &allocation, &mut usage)
             .with_context(|| format!("{model_name} cannot run the requests of {}", file.display()))?;
     }
     Ok((Usage { seconds: start.elapsed().as_secs_f64(), ..usage }, machine.backend_name()))

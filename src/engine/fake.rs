@@ -1,0 +1,124 @@
+//! For tests: a fake model in which any wrong page changes a token, and its cache-free twin.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use anyhow::Result;
+use ibb_kernels::{Batch, Draw, PAGE_TOKENS};
+use llguidance::toktrie::ApproximateTokEnv;
+
+use super::{Completion, Engine, Grammars, Model, PoolSize, Request, Sequence};
+
+pub const STOP: u32 = 0;
+
+pub fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// Few enough tokens that sequences often agree for a while, and then part inside a page.
+fn choose(state: u64, draw: &Draw) -> u32 {
+    let random = hash((state, (draw.uniform * 1.3) as u8));
+    let Some(bits) = draw.allowed else {
+        return if random.is_multiple_of(60) { STOP } else { 1 + (random >> 32) as u32 % 3 };
+    };
+    let allowed: Vec<u32> = (0..bits.len() as u32 * 32)
+        .filter(|token| bits[*token as usize / 32] >> (token % 32) & 1 == 1)
+        .collect();
+    allowed[random as usize % allowed.len()]
+}
+
+/// A layer for each pool, last pool first. A layer stores each row's state, and then makes it a
+/// digest of all the stored states that the row sees.
+struct FakeModel<F> {
+    pools: Vec<(PoolSize, Vec<[u64; PAGE_TOKENS]>)>,
+    sampled: Vec<u64>,
+    fault: F,
+}
+
+/// A call to the model.
+pub enum Call<'a> {
+    Forward(&'a Batch),
+    Sample { rows: usize },
+}
+
+pub fn engine(pools: &[PoolSize], step_rows: usize) -> Engine {
+    faulty_engine(pools, step_rows, |_| Ok(()))
+}
+
+/// Its model fails whenever `fault` does, and a failed pass leaves rubbish in its slots.
+pub fn faulty_engine(
+    pools: &[PoolSize],
+    step_rows: usize,
+    fault: impl FnMut(Call) -> Result<()> + Send + 'static,
+) -> Engine {
+    let model = FakeModel {
+        pools: pools.iter().map(|&pool| (pool, vec![[0; PAGE_TOKENS]; pool.pages])).collect(),
+        sampled: Vec::new(),
+        fault,
+    };
+    Engine::new(Box::new(model), pools, step_rows)
+}
+
+fn digest(states: impl Iterator<Item = u64>) -> u64 {
+    states.fold(1, |digest, state| (digest ^ state).wrapping_mul(0x100_0000_01b3).rotate_left(7))
+}
+
+impl<F: FnMut(Call) -> Result<()> + Send> Model for FakeModel<F> {
+    fn forward(&mut self, batch: &Batch) -> Result<()> {
+        let outcome = (self.fault)(Call::Forward(batch));
+        let mut states: Vec<u64> = batch.rows.iter().map(|row| hash((row.token, row.position))).collect();
+        if outcome.is_err() {
+            states.fill(0);
+        }
+        for ((size, pages), pool) in self.pools.iter_mut().zip(&batch.pools).rev() {
+            for write in &pool.writes {
+                pages[write.page as usize][write.slot as usize] = states[write.row as usize];
+            }
+            for copy in &pool.copies {
+                let source = pages[copy.from as usize];
+                pages[copy.to as usize][copy.slots.clone()].copy_from_slice(&source[copy.slots.clone()]);
+            }
+            for (state, row) in states.iter_mut().zip(&batch.rows) {
+                *state = digest(
+                    row.visible(size.window)
+                        .map(|at| pages[row.page(&pool.tables, at / PAGE_TOKENS)][at % PAGE_TOKENS]),
+                );
+            }
+        }
+        self.sampled = batch.sampled.iter().map(|&row| states[row as usize]).collect();
+        outcome
+    }
+
+    fn sample(&mut self, draws: &[Draw]) -> Result<Vec<u32>> {
+        (self.fault)(Call::Sample { rows: draws.len() })?;
+        assert_eq!(draws.len(), self.sampled.len());
+        Ok(self.sampled.iter().zip(draws).map(|(&state, draw)| choose(state, draw)).collect())
+    }
+}
+
+/// The same model for one request, with no pages, batches or sharing.
+pub fn twin(pools: &[PoolSize], request: Request) -> Completion {
+    let mut sequence = Sequence::new(request);
+    let mut layers = vec![Vec::new(); pools.len()];
+    while sequence.finish.is_none() {
+        let mut state = 0;
+        for position in layers[0].len()..sequence.tokens.len() {
+            state = hash((sequence.tokens[position], position as u32));
+            for (stored, pool) in layers.iter_mut().zip(pools).rev() {
+                stored.push(state);
+                state = digest(
+                    stored[stored.len().saturating_sub(pool.window.unwrap_or(usize::MAX))..].iter().copied(),
+                );
+            }
+        }
+        sequence.prepare_mask();
+        sequence.accept(choose(state, &sequence.draw()));
+    }
+    sequence.into_completion().unwrap()
+}
+
+/// Each byte is a token.
+pub fn grammars() -> Grammars {
+    Grammars::new(&ApproximateTokEnv::single_byte_env(), &[STOP]).unwrap()
+}
