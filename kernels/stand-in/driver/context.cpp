@@ -49,8 +49,9 @@ void Context::submit_launch(const std::string& name, std::function<void()> task)
         case Sabotage::Wrong: return;
         case Sabotage::Hang: return submit([this] { hung = true; });
         case Sabotage::Fault:
-            return submit(
-                [this, name] { fail(CUDA_ERROR_ILLEGAL_ADDRESS, name + " faulted, as STAND_IN_FAULT asks"); });
+            return submit([this, name] {
+                fail(CUDA_ERROR_ILLEGAL_ADDRESS, name + " faulted, as STAND_IN_FAULT asks");
+            });
     }
 }
 

@@ -64,7 +64,7 @@ CUresult describe_error(CUresult code, const char** answer, bool by_name) {
 
 CUresult cuGetErrorName(CUresult code, const char** name) { return describe_error(code, name, true); }
 
-CUresult cuGetErrorString(CUresult code, const char** meaning) { return describe_error(code, meaning, false); }
+CUresult cuGetErrorString(CUresult code, const char** words) { return describe_error(code, words, false); }
 
 CUresult cuDriverGetVersion(int* version) {
     return entry_point([&] { *version = settings().driver_version; });

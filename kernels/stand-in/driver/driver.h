@@ -17,6 +17,8 @@ struct CUctx_st {
     stand_in::DeviceSettings settings;
     unsigned references = 0;
     uint64_t used_memory = 0, launches = 0;
+    /// Freed, and so fit for reuse, but not reported as free until the stream has got that far.
+    uint64_t pooled_memory = 0;
     /// Once set, the answer to every call.
     CUresult failure = CUDA_SUCCESS;
     bool hung = false;
@@ -101,7 +103,7 @@ template <class Object> class Handles {
 
 /// Requires the bytes to lie in one live allocation of `context`.
 void require_device_memory(const Context& context, const char* what, CUdeviceptr start, uint64_t bytes);
-/// If `word` looks like an address that the driver gave out, requires that `context` may still use it.
-void require_usable_if_pointer(const Context& context, const char* kernel, uint64_t word);
+/// If `word` is an address in a live allocation, requires that to belong to `context`.
+void require_own_if_pointer(const Context& context, const char* kernel, uint64_t word);
 
 }  // namespace stand_in

@@ -51,7 +51,8 @@ void Image::choose_from_fatbin(const char* fatbin, unsigned capability) {
         REQUIRE(entry.header_bytes >= sizeof entry, INVALID_IMAGE, "the fatbin is damaged");
         REQUIRE(!entry.compressed_bytes, NOT_SUPPORTED, "the stand-in cannot read a compressed fatbin");
         bool cubin = entry.kind == CUBIN_KIND;
-        bool runs = entry.architecture <= capability && (!cubin || entry.architecture / 10 == capability / 10);
+        bool runs =
+            entry.architecture <= capability && (!cubin || entry.architecture / 10 == capability / 10);
         if (runs && std::pair(cubin, entry.architecture) > std::pair(is_cubin, architecture)) {
             code.assign(fatbin + offset + entry.header_bytes, entry.code_bytes);
             is_cubin = cubin;

@@ -66,9 +66,15 @@ void release(Context& context, uint64_t start, bool pinned) {
     REQUIRE(found != allocations.end(), INVALID_VALUE, "%#lx is not the start of its allocation", start);
     uint64_t bytes = found->second.bytes;
     allocations.erase(found);
-    if (!pinned) context.used_memory -= bytes;
+    uint64_t device_bytes = pinned ? 0 : bytes;
+    context.used_memory -= device_bytes;
+    context.pooled_memory += device_bytes;
     context.log(text("%s %lu", pinned ? "unpin" : "free", bytes));
-    context.submit([=] { unmap_allocation(start, bytes); }, bytes);
+    auto unmap = [=, &context] {
+        unmap_allocation(start, bytes);
+        context.pooled_memory -= device_bytes;
+    };
+    context.submit(unmap, bytes);
 }
 
 }  // namespace
@@ -78,18 +84,18 @@ void stand_in::require_device_memory(const Context& context, const char* what, C
     require_within(context, what, start, bytes, false);
 }
 
-void stand_in::require_usable_if_pointer(const Context& context, const char* kernel, uint64_t word) {
-    if (!in_allocated_range(word)) return;
+void stand_in::require_own_if_pointer(const Context& context, const char* kernel, uint64_t word) {
     const Allocation* allocation = allocation_at(word);
-    REQUIRE(allocation, INVALID_VALUE, "%s is given %#lx, which is freed or out of bounds", kernel, word);
+    if (!allocation) return;
     REQUIRE(allocation->context == &context, INVALID_VALUE, "%s on device %d is given memory of device %d",
             kernel, context.device, allocation->context->device);
 }
 
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
     return entry_point([&] {
-        *total = current_context().settings.memory;
-        *free = *total - current_context().used_memory;
+        const Context& context = current_context();
+        *total = context.settings.memory;
+        *free = *total - std::min(*total, context.used_memory + context.pooled_memory);
     });
 }
 

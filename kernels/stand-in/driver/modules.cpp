@@ -60,12 +60,12 @@ std::vector<std::vector<char>> take_arguments(const CUfunc_st& function, void** 
     std::vector<std::vector<char>> arguments;
     for (unsigned index = 0; index < kernel.parameter_count; ++index) {
         REQUIRE(given && given[index], INVALID_VALUE, "%s: argument %u is missing", kernel.name, index);
-        auto [size, alignment] = kernel.parameters[index];
+        auto [size, whole_words] = kernel.parameters[index];
         const char* bytes = static_cast<const char*>(given[index]);
         arguments.emplace_back(bytes, bytes + size);
-        if (alignment < sizeof(void*)) continue;
-        for (unsigned offset = 0; offset < size; offset += sizeof(void*))
-            require_usable_if_pointer(*function.context, kernel.name, read_at<uint64_t>(bytes, offset));
+        for (unsigned offset = 0; whole_words; offset += sizeof(uint64_t), whole_words >>= 1)
+            if (whole_words & 1)
+                require_own_if_pointer(*function.context, kernel.name, read_at<uint64_t>(bytes, offset));
     }
     return arguments;
 }
@@ -125,9 +125,9 @@ CUresult cuFuncSetAttribute(CUfunction handle, CUfunction_attribute attribute, i
     });
 }
 
-CUresult cuLaunchKernel(CUfunction handle, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-                        unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream,
-                        void** given_arguments, void** extra) {
+CUresult cuLaunchKernel(CUfunction handle, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                        unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                        CUstream stream, void** given_arguments, void** extra) {
     return entry_point([&] {
         Context& context = current_context(stream);
         CUfunc_st& function = functions.current(handle);
@@ -140,7 +140,8 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned grid_x, unsigned grid_y, uns
                          block_x, block_y, block_z, shared_bytes));
         context.submit_launch(launch.kernel->name, [&context, launch, arguments = std::move(arguments)] {
             const void* pointers[MAX_PARAMETERS];
-            for (size_t index = 0; index < arguments.size(); ++index) pointers[index] = arguments[index].data();
+            for (size_t index = 0; index < arguments.size(); ++index)
+                pointers[index] = arguments[index].data();
             if (auto fault = run_grid(launch, pointers)) context.fail(error_of(fault->kind), fault->cause);
         });
     });

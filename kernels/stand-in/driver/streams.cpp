@@ -75,7 +75,9 @@ CUresult cuEventDestroy(CUevent event) {
 }
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
-    return entry_point([&] { events.current(event).tasks_before = current_context(stream).submitted_tasks(); });
+    return entry_point([&] {
+        events.current(event).tasks_before = current_context(stream).submitted_tasks();
+    });
 }
 
 CUresult cuEventSynchronize(CUevent event) {

@@ -83,12 +83,25 @@ void call(void (*kernel)(Parameters...), const void* const* arguments, std::inde
     kernel(*static_cast<const Parameters*>(arguments[INDEX])...);
 }
 
+template <class T> Parameter describe_parameter() {
+    Parameter parameter{sizeof(T), 0};
+    if constexpr (alignof(T) >= sizeof(uint64_t)) {
+        alignas(T) uint64_t words[sizeof(T) / sizeof(uint64_t)];
+        static_assert(sizeof words <= 64 * sizeof *words);
+        memset(words, 0xff, sizeof words);
+        __builtin_clear_padding(reinterpret_cast<T*>(words));
+        for (size_t index = 0; index < sizeof words / sizeof *words; ++index)
+            parameter.whole_words |= uint64_t{words[index] == ~uint64_t{}} << index;
+    }
+    return parameter;
+}
+
 template <auto KERNEL, class... Parameters>
 Kernel describe(void (*)(Parameters...), const char* name, unsigned launch_bound) {
     auto run = [](const void* const* arguments) {
         call(KERNEL, arguments, std::index_sequence_for<Parameters...>());
     };
-    return {name, launch_bound, run, sizeof...(Parameters), {{sizeof(Parameters), alignof(Parameters)}...}};
+    return {name, launch_bound, run, sizeof...(Parameters), {describe_parameter<Parameters>()...}};
 }
 
 }  // namespace stand_in

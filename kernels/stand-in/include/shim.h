@@ -21,7 +21,9 @@ constexpr unsigned MAX_PARAMETERS = 24;
 constexpr int POISON = 0xff;
 
 struct Parameter {
-    unsigned size, alignment;
+    unsigned size;
+    /// A bit for each 8-byte word that could be a pointer. Padding cannot, whatever is left in it.
+    uint64_t whole_words;
 };
 
 struct Kernel {

@@ -74,7 +74,8 @@ void submit_product(const char* name, cublasHandle_t handle, Operand a, Operand 
             "an empty product: m %ld, n %ld, k %ld, %d batches", m, n, k, batches);
     REQUIRE(compute == CUBLAS_COMPUTE_32F && a.type == b.type &&
                 (a.type == CUDA_R_32F || a.type == CUDA_R_16BF) && (c.type == CUDA_R_32F || c.type == a.type),
-            NOT_SUPPORTED, "unsupported types: A %d, B %d, C %d, compute %d", a.type, b.type, c.type, compute);
+            NOT_SUPPORTED, "unsupported types: A %d, B %d, C %d, compute %d", a.type, b.type, c.type,
+            compute);
     REQUIRE(a.type == CUDA_R_32F || context.settings.capability >= 80, NO_BINARY_FOR_GPU,
             "bf16 needs compute capability 8.0");
     REQUIRE(alpha && beta, INVALID_VALUE, "alpha or beta is null");

@@ -21,7 +21,8 @@ struct {
 void check_copy_addresses(const void* shared, const void* global, Site site) {
     check_shared_chunk("cp.async", shared, site);
     if (uintptr_t(global) % sizeof(Chunk))
-        fault(Fault::Misaligned, text("cp.async at %s: misaligned source %p", describe(site).c_str(), global));
+        fault(Fault::Misaligned,
+              text("cp.async at %s: misaligned source %p", describe(site).c_str(), global));
     if (on_fibre_stack(global) || in_shared_memory(global, 1))
         fault(Fault::IllegalAddress, "cp.async at " + describe(site) + ": the source is not global memory");
 }

@@ -32,8 +32,8 @@ constexpr size_t GUARD_BYTES = 64 << 10;
 constexpr size_t SLOT_BYTES = 260 << 10;
 constexpr size_t ALL_BYTES = SLOT_BYTES * MAX_BLOCK_THREADS;
 
-char* const stacks =
-    static_cast<char*>(mmap(nullptr, ALL_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+char* const stacks = static_cast<char*>(
+    mmap(nullptr, ALL_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
 Fibre* just_left;
 
 }  // namespace

@@ -68,8 +68,9 @@ void release_waiting_lanes() {
 
 void release_barrier() {
     if (barrier.arrivals != thread_count)
-        fault(Fault::IllegalInstruction, text("divergent barrier: only %u of %u threads reach %s",
-                                              barrier.arrivals, thread_count, describe(barrier.site).c_str()));
+        fault(Fault::IllegalInstruction,
+              text("divergent barrier: only %u of %u threads reach %s", barrier.arrivals, thread_count,
+                   describe(barrier.site).c_str()));
     barrier = {0, false, barrier.votes, {}};
     for (unsigned index = 0; index < warp_count; ++index) warps[index].ready = warps[index].live;
 }

@@ -47,8 +47,9 @@ struct Linear : Blas {
     cudaDataType b_type = CUDA_R_16BF, c_type = CUDA_R_32F;
 
     cublasStatus_t multiply() const {
-        return cublasGemmEx(handle, CUBLAS_OP_T, CUBLAS_OP_N, OUTPUTS, rows, DEPTH, &alpha, a, CUDA_R_16BF, lda,
-                            b, b_type, DEPTH, &beta, c, c_type, ldc, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
+        return cublasGemmEx(handle, CUBLAS_OP_T, CUBLAS_OP_N, OUTPUTS, rows, DEPTH, &alpha, a, CUDA_R_16BF,
+                            lda, b, b_type, DEPTH, &beta, c, c_type, ldc, CUBLAS_COMPUTE_32F,
+                            CUBLAS_GEMM_DEFAULT);
     }
 
     /// The result for row 2 of x, in a product of `count` rows from `first`.
@@ -70,10 +71,10 @@ void expect_rounding(const char* setting, bool same_when_moved, bool same_with_m
 
 }  // namespace
 
-#define GEMM_REFUSED(change, status, cause)       \
-    {                                             \
-        Linear linear;                            \
-        linear.change;                            \
+#define GEMM_REFUSED(change, status, cause)        \
+    {                                              \
+        Linear linear;                             \
+        linear.change;                             \
         REFUSED(linear.multiply(), status, cause); \
     }
 
@@ -87,8 +88,8 @@ TEST(gemm_overwrites_accumulates_and_narrows) {
     auto thrice = linear.download(linear.c, COUNT);
     for (int i = 0; i < COUNT; ++i) {
         double sum = 0;
-        for (int k = 0; k < DEPTH; ++k)
-            sum += linear.x[i / Linear::OUTPUTS * DEPTH + k] * linear.weights[i % Linear::OUTPUTS * DEPTH + k];
+        int row = i / Linear::OUTPUTS, output = i % Linear::OUTPUTS;
+        for (int k = 0; k < DEPTH; ++k) sum += linear.x[row * DEPTH + k] * linear.weights[output * DEPTH + k];
         EXPECT(std::abs(once[i] - sum) < 1e-5 && thrice[i] == 3 * once[i]);
     }
     linear.alpha = 1, linear.beta = 0, linear.c_type = CUDA_R_16BF;
@@ -102,10 +103,10 @@ TEST(batched_gemm_takes_every_transposition) {
     auto a = random_values(STEP * BATCHES), b = random_values(STEP);
     float *c = blas.allocate<float>(M * N * BATCHES), one = 1, zero = 0;
     auto multiply = [&](bool turn_a, bool turn_b, int c_step) {
-        return cublasGemmStridedBatchedEx(blas.handle, cublasOperation_t(turn_a), cublasOperation_t(turn_b), M,
-                                          N, K, &one, blas.upload(a), CUDA_R_32F, LEADING, STEP, blas.upload(b),
-                                          CUDA_R_32F, LEADING, 0, &zero, c, CUDA_R_32F, M, c_step, BATCHES,
-                                          CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT_TENSOR_OP);
+        return cublasGemmStridedBatchedEx(blas.handle, cublasOperation_t(turn_a), cublasOperation_t(turn_b),
+                                          M, N, K, &one, blas.upload(a), CUDA_R_32F, LEADING, STEP,
+                                          blas.upload(b), CUDA_R_32F, LEADING, 0, &zero, c, CUDA_R_32F, M,
+                                          c_step, BATCHES, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT_TENSOR_OP);
     };
     for (int turns = 0; turns < 4; ++turns) {
         OK(multiply(turns & 1, turns & 2, M * N));

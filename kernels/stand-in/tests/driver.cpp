@@ -74,9 +74,10 @@ TEST(things_belong_to_their_device) {
     set("DEVICES", "2");
     Poker first(0), second(1);
     REFUSED(first.wait(), CUDA_ERROR_INVALID_CONTEXT, "the stream belongs to device 0");
-    REFUSED(second.launch(first.kernel, {}, {&second.args}), CUDA_ERROR_INVALID_CONTEXT, "the function belongs");
+    REFUSED(second.launch(first.kernel, {}, {&second.args}), CUDA_ERROR_INVALID_CONTEXT,
+            "the function belongs");
     REFUSED(second.launch(second.kernel, {}, {&first.args}), INVALID, "given memory of device 0");
-    REFUSED(cuMemsetD8Async(CUdeviceptr(first.args.base), 0, 1, second.stream), INVALID, "belongs to device 0");
+    REFUSED(cuMemsetD8Async(CUdeviceptr(first.args.base), 0, 1, second.stream), INVALID, "not to device 1");
     OK(cuStreamDestroy(second.stream));
     REFUSED(second.wait(), CUDA_ERROR_INVALID_HANDLE, "not a live stream");
 }
@@ -94,7 +95,15 @@ TEST(copies_stay_within_one_live_allocation) {
     REFUSED(cuMemFreeAsync(start + 1, gpu.stream), INVALID, "not the start");
     OK(cuMemFreeAsync(CUdeviceptr(gpu.args.base), gpu.stream));
     REFUSED(cuMemFreeAsync(CUdeviceptr(gpu.args.base), gpu.stream), INVALID, "not in live device memory");
-    REFUSED(gpu.poke(), INVALID, "freed");
+    OK(gpu.poke());
+    REFUSED(gpu.wait(), CUDA_ERROR_ILLEGAL_ADDRESS, "illegal address");
+}
+
+TEST(padding_is_not_taken_for_a_pointer) {
+    set("DEVICES", "2");
+    Poker first(0), second(1);
+    uint64_t words[]{uint64_t(second.args.base), 0, uint64_t(first.args.base)};
+    OK(second.launch(second.kernel, {}, {words}));
 }
 
 TEST(memory_runs_out_and_comes_back) {
@@ -106,6 +115,9 @@ TEST(memory_runs_out_and_comes_back) {
     EXPECT(free == 400 && total == 1000);
     REFUSED(cuMemAllocAsync(&more, 401, gpu.stream), CUDA_ERROR_OUT_OF_MEMORY, "400 bytes free");
     OK(cuMemFreeAsync(held, gpu.stream));
+    EXPECT(!cuMemGetInfo(&free, &total) && free == 400);
+    OK(gpu.wait());
+    EXPECT(!cuMemGetInfo(&free, &total) && free == 1000);
     EXPECT(gpu.download(gpu.allocate<unsigned>(250), 250) == std::vector(250, ~0u));
 }
 
@@ -148,7 +160,7 @@ TEST(launches_keep_to_the_limits) {
     void* arguments[]{&gpu.args};
     REFUSED(gpu.poke({0, 32}), INVALID, "the grid (0, 1, 1)");
     REFUSED(gpu.poke({1u << 31, 32}), INVALID, "the grid");
-    REFUSED(cuLaunchKernel(gpu.kernel, 1, 65536, 1, 1, 1, 1, 0, gpu.stream, arguments, 0), INVALID, "the grid");
+    REFUSED(cuLaunchKernel(gpu.kernel, 1, 65536, 1, 1, 1, 1, 0, gpu.stream, arguments, 0), INVALID, "65536");
     REFUSED(cuLaunchKernel(gpu.kernel, 1, 1, 1, 1, 1, 65, 0, gpu.stream, arguments, 0), INVALID, "the block");
     REFUSED(gpu.poke({1, 0}), INVALID, "the block");
     REFUSED(gpu.poke({1, 1025}), INVALID, "the block");
@@ -252,7 +264,8 @@ TEST(the_log_has_a_line_for_each_event) {
     gpu.word();
     OK(gpu.wait());
     OK(cuMemFreeAsync(CUdeviceptr(gpu.args.base), gpu.stream));
-    for (auto event : {"alloc 4", "upload 4", "launch poke 2,1,1 64,1,1 16", "download 4", "wait stream", "free 4"})
+    for (auto event :
+         {"alloc 4", "upload 4", "launch poke 2,1,1 64,1,1 16", "download 4", "wait stream", "free 4"})
         expected += text("%d 0 %s\n", getpid(), event);
     EXPECT(read_file(path) == expected);
     unlink(path.c_str());

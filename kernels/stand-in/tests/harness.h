@@ -16,8 +16,9 @@ bool add_test(const char* name, void (*body)());
     static const bool name##_added = add_test(#name, name); \
     static void name()
 
-#define EXPECT(condition)                                                                         \
-    ((condition) ? void() : stand_in::give_up(stand_in::text("%s:%d: expected %s", __FILE__, __LINE__, #condition)))
+#define EXPECT(condition) \
+    ((condition) ? void() \
+                 : stand_in::give_up(stand_in::text("%s:%d: expected %s", __FILE__, __LINE__, #condition)))
 #define OK(call) EXPECT((call) == 0)
 /// The call must fail with this code, and say why.
 #define REFUSED(call, code, cause) EXPECT((call) == (code) && has_reported(cause))

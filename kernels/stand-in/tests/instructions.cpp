@@ -1,5 +1,6 @@
 // The shim computes what a GPU would.
 #include <algorithm>
+#include <numeric>
 #include <random>
 #include <set>
 
@@ -34,7 +35,8 @@ void expect_product(const char* kernel) {
 std::vector<unsigned> output_of(const char* kernel, Shape shape, size_t words,
                                 const std::vector<uint16_t>& input = {0, 0}) {
     Gpu gpu;
-    BugArgs args{reinterpret_cast<unsigned*>(gpu.upload(input)), gpu.upload(std::vector(words, 0u)), Bug::None};
+    auto* in = reinterpret_cast<unsigned*>(gpu.upload(input));
+    BugArgs args{in, gpu.upload(std::vector(words, 0u)), Bug::None};
     OK(gpu.run(kernel, shape, args));
     return gpu.download(args.out, words);
 }

@@ -46,8 +46,9 @@ inline void execute(const std::string& line, const AssemblyOperand* numbered) {
         unsigned registers[4];
         stand_in::load_matrices(registers, at[4].address(), transposed, {});
         for (unsigned i = 0; i < 4; ++i) at[i].set(registers[i]);
-    } else if (name == "cp.async.cg.shared.global" && line.find("], 16, %") != line.npos && word(2) % 16 == 0) {
-        copy_async(at[0].address(), at[1].address(), word(2));  // [dst], [src], cp-size, src-size
+    } else if (name == "cp.async.cg.shared.global" && line.find("], 16, %") != line.npos &&
+               (word(2) == 0 || word(2) == 16)) {  // [dst], [src], cp-size, src-size
+        copy_async(at[0].address(), at[1].address(), word(2));
     } else if (name == "cp.async.commit_group") {
         commit_copies();
     } else if (name == "cp.async.wait_group") {

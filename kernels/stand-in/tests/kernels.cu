@@ -30,7 +30,9 @@ KERNEL(product_by_manual, 32, 1, TileArgs) {
         unsigned row = in_group * 2 + (i & 1) + (i < 2 ? 0 : 8);
         b[i / 2] |= unsigned{args.b[row * 8 + group]} << i % 2 * 16;
     }
-    auto c = [&](unsigned i) -> float& { return args.d[(i < 2 ? group : group + 8) * 8 + in_group * 2 + (i & 1)]; };
+    auto c = [&](unsigned i) -> float& {
+        return args.d[(i < 2 ? group : group + 8) * 8 + in_group * 2 + (i & 1)];
+    };
     float d[4] = {c(0), c(1), c(2), c(3)};
     mma_bf16(d, a, b[0], b[1]);
     for (unsigned i = 0; i < 4; ++i) c(i) = d[i];

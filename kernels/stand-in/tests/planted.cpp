@@ -15,7 +15,8 @@ bool reverses(Bug bug, unsigned blocks = 2) {
     std::iota(words.begin(), words.end(), 0);
     BugArgs args{gpu.upload(words), gpu.allocate<unsigned>(words.size()), bug};
     OK(gpu.run("reverse", {blocks, REVERSED_THREADS, 4 * REVERSED_WORDS}, args));
-    for (auto run = words.begin(); run != words.end(); run += REVERSED_WORDS) std::reverse(run, run + REVERSED_WORDS);
+    for (auto run = words.begin(); run != words.end(); run += REVERSED_WORDS)
+        std::reverse(run, run + REVERSED_WORDS);
     return gpu.download(args.out, words.size()) == words;
 }
 
@@ -46,7 +47,8 @@ CUresult poke(size_t words, int64_t index) {
 
 }  // namespace
 
-#define FAULTS(name, bug, error, cause) TEST(name) { REFUSED(misbehave(Bug::bug), CUDA_ERROR_##error, cause); }
+#define FAULTS(name, bug, error, cause) \
+    TEST(name) { REFUSED(misbehave(Bug::bug), CUDA_ERROR_##error, cause); }
 
 TEST(a_correct_kernel_passes) { EXPECT(reverses(Bug::None, 9)); }
 TEST(a_wrong_index) { EXPECT(!reverses(Bug::WrongIndex)); }
