@@ -21,7 +21,8 @@ soname = $(shell objdump -p $(call real,$1) | awk '$$1 == "SONAME" { print $$2 }
 OBJECTS := $(OUT)/objects
 COMMON := -std=c++20 -fPIC -g1 -MMD -MP $(ARCH) -fno-strict-aliasing -Iinclude
 WARNINGS := -Wall -Wextra -Werror
-HOST := $(COMMON) $(WARNINGS) -fno-semantic-interposition -Ishim -Idriver -isystem $(CUDA_INCLUDE)
+HOST := $(COMMON) $(WARNINGS) -fno-semantic-interposition -fno-plt -Ishim -Idriver \
+    -isystem $(CUDA_INCLUDE)
 DEVICE := $(COMMON) -x c++ -include builtins.h -fno-exceptions -fno-plt -Wno-unknown-pragmas
 DEVICE_fast := -O2
 DEVICE_sanitised := -O1 -fno-omit-frame-pointer -fno-sanitize-recover=all \

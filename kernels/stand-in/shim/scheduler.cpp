@@ -101,15 +101,20 @@ inline bool choose_thread() {
 
 void fibre_main();
 
+// What is rare stays out of line, so that the path between two lanes needs no stack frame.
+__attribute__((noinline)) Fibre* add_fibre() {
+    fibres[fibre_count] = fresh_fibre(fibre_count, fibre_main);
+    return &fibres[fibre_count++];
+}
+
+[[noreturn]] __attribute__((noinline)) void fault_outside_mask() {
+    fault(Fault::IllegalInstruction,
+          text("%s at %s: the mask %08x leaves out the calling lane", running->operation->name,
+               describe(running->site).c_str(), running->mask));
+}
+
 inline void resume_chosen(Fibre& from) {
-    if (!running->fibre) {
-        if (idle_count) {
-            running->fibre = idle_fibres[--idle_count];
-        } else {
-            fibres[fibre_count] = fresh_fibre(fibre_count, fibre_main);
-            running->fibre = &fibres[fibre_count++];
-        }
-    }
+    if (!running->fibre) running->fibre = idle_count ? idle_fibres[--idle_count] : add_fibre();
     if (running->fibre != &from) switch_fibre(from, *running->fibre);
 }
 
@@ -192,12 +197,10 @@ std::optional<Fault> run_grid(const Launch& launch, const void* const* arguments
 
 void join_warp(const WarpOperation& operation, unsigned mask, Site site) {
     unsigned lane = 1u << running->rank % WARP_LANES;
-    if (!(mask & lane))
-        fault(Fault::IllegalInstruction, text("%s at %s: the mask %08x leaves out the calling lane",
-                                              operation.name, describe(site).c_str(), mask));
     running->operation = &operation;
     running->mask = mask;
     running->site = site;
+    if (!(mask & lane)) fault_outside_mask();
     warp->waiting |= lane;
     wait();
 }
