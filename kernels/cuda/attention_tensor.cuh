@@ -1,0 +1,198 @@
+// Attention on tensor cores, for prefill and decode alike, so that a row has the same bits in both.
+//
+// A warp takes 16 query vectors. In decode most warps have none and only help to fetch; reading the
+// pages is the limit there. Values are fetched during the scores, and the next keys during the sums.
+#pragma once
+
+#include "attention.cuh"
+#include "fragments.cuh"
+
+// Heads are padded with zeros to SIZE. KEYS slots are taken at a time. COLUMN_WARPS warps share the
+// same vectors and divide their output, whose sums would not fit one warp's registers.
+template <unsigned SIZE, unsigned KEYS, unsigned COLUMN_WARPS> struct TensorAttention {
+    static constexpr unsigned VECTORS = ATTENTION_THREADS / WARP / COLUMN_WARPS * 16;
+    static constexpr unsigned COLUMNS = SIZE / COLUMN_WARPS;
+    static constexpr unsigned ROW_CHUNKS = SIZE / CHUNK;
+    static constexpr unsigned ROWS_AT_ONCE = ATTENTION_THREADS / ROW_CHUNKS;
+
+    const AttentionArgs& args;
+    const Piece piece;
+    const Tile<SIZE> queries, keys, values;
+    const unsigned lane, first_vector, first_column;
+    // These are for the two vectors of which this lane holds a part.
+    const Query query[2];
+    const Span span[2];
+    float peak[2], total[2] = {}, sums[COLUMNS / 8][4] = {};
+
+    __device__ __forceinline__ explicit TensorAttention(const AttentionArgs& args)
+        : args(args), piece(args.pieces[blockIdx.x / args.key_heads]),
+          queries{reinterpret_cast<bf16*>(dynamic_shared())}, keys(queries.from_row(VECTORS)),
+          values(keys.from_row(KEYS)), lane(threadIdx.x % WARP),
+          first_vector(threadIdx.x / WARP / COLUMN_WARPS * 16),
+          first_column(threadIdx.x / WARP % COLUMN_WARPS * COLUMNS),
+          query{Query(args, first_vector + lane / 4), Query(args, first_vector + lane / 4 + 8)},
+          span{query[0].span(args, piece), query[1].span(args, piece)},
+          peak{minus_infinity(), minus_infinity()} {}
+
+    __device__ __forceinline__ void stage_queries() const {
+        const unsigned column = threadIdx.x % ROW_CHUNKS * CHUNK;
+        for (unsigned vector = threadIdx.x / ROW_CHUNKS; vector < VECTORS; vector += ROWS_AT_ONCE) {
+            const Query staged(args, vector);
+            uint4 chunk = make_uint4(0, 0, 0, 0);
+            if (staged.row < piece.rows && column < args.size) {
+                const float4* from = reinterpret_cast<const float4*>(staged.values(args, piece) + column);
+                const float4 low = from[0], high = from[1];
+                chunk = make_uint4(pack_bf16(low.x, low.y), pack_bf16(low.z, low.w),
+                                   pack_bf16(high.x, high.y), pack_bf16(high.z, high.w));
+            }
+            *reinterpret_cast<uint4*>(queries.at(vector, column)) = chunk;
+        }
+    }
+
+    __device__ __forceinline__ void fetch(const Tile<SIZE>& tile, const bf16* first_slot) const {
+        const unsigned row = threadIdx.x / ROW_CHUNKS, column = threadIdx.x % ROW_CHUNKS * CHUNK;
+        const bool present = column < args.size;
+        const bf16* from = first_slot + row * slot_stride(args) + (present ? column : 0);
+#pragma unroll
+        for (unsigned offset = 0; offset < KEYS; offset += ROWS_AT_ONCE) {
+            copy_async(tile.at(row + offset, column), from + offset * slot_stride(args), present);
+        }
+        commit_copies();
+    }
+
+    __device__ __forceinline__ void score(float (&scores)[KEYS / 8][4]) const {
+#pragma unroll
+        for (unsigned depth = 0; depth < SIZE; depth += 16) {
+            unsigned a[4], b[4];
+            queries.load_left(a, first_vector, depth);
+#pragma unroll
+            for (unsigned pair = 0; pair < KEYS / 16; pair++) {
+                keys.load_right(b, 16 * pair, depth);
+                mma_bf16(scores[2 * pair], a, b[0], b[1]);
+                mma_bf16(scores[2 * pair + 1], a, b[2], b[3]);
+            }
+        }
+    }
+
+    // Turns scores into weights, and brings the sums so far to the new peak.
+    __device__ __forceinline__ void weigh(float (&scores)[KEYS / 8][4], const Visit& visit,
+                                          unsigned first_slot) {
+        const unsigned first_position = visit.block * PAGE_TOKENS + first_slot + lane % 4 * 2;
+#pragma unroll
+        for (unsigned half = 0; half < 2; half++) {
+            const Span seen{span[half].first, query[half].joins(visit) ? span[half].length : 0};
+            float new_peak = peak[half];
+#pragma unroll
+            for (unsigned i = 0; i < KEYS / 4; i++) {
+                float& score = scores[i / 2][2 * half + i % 2];
+                score =
+                    seen.holds(first_position + i / 2 * 8 + i % 2) ? score * args.scale : minus_infinity();
+                new_peak = fmaxf(new_peak, score);
+            }
+            new_peak = row_max(new_peak);
+            const float reference = reference_score(new_peak), correction = fast_exp2(peak[half] - reference);
+            float added = 0;
+#pragma unroll
+            for (unsigned i = 0; i < KEYS / 4; i++) {
+                float& score = scores[i / 2][2 * half + i % 2];
+                score = fast_exp2(score - reference);
+                added += score;
+            }
+            peak[half] = new_peak;
+            total[half] = fmaf(total[half], correction, added);
+#pragma unroll
+            for (unsigned i = 0; i < COLUMNS / 4; i++) sums[i / 2][2 * half + i % 2] *= correction;
+        }
+    }
+
+    // Two neighbouring results have the layout of one left operand.
+    __device__ __forceinline__ void accumulate(const float (&weights)[KEYS / 8][4]) {
+#pragma unroll
+        for (unsigned step = 0; step < KEYS / 16; step++) {
+            const float (&near)[4] = weights[2 * step], (&far)[4] = weights[2 * step + 1];
+            const unsigned a[4] = {pack_bf16(near[0], near[1]), pack_bf16(near[2], near[3]),
+                                   pack_bf16(far[0], far[1]), pack_bf16(far[2], far[3])};
+#pragma unroll
+            for (unsigned pair = 0; pair < COLUMNS / 16; pair++) {
+                unsigned b[4];
+                values.load_right_by_depth(b, first_column + 16 * pair, 16 * step);
+                mma_bf16(sums[2 * pair], a, b[0], b[1]);
+                mma_bf16(sums[2 * pair + 1], a, b[2], b[3]);
+            }
+        }
+    }
+
+    __device__ __forceinline__ void store() const {
+#pragma unroll
+        for (unsigned half = 0; half < 2; half++) {
+            const float whole = row_sum(total[half]), inverse = 1 / whole;
+            const bool is_whole = piece.partial == NONE;
+            if (query[half].row >= piece.rows) continue;
+#pragma unroll
+            for (unsigned i = 0; i < COLUMNS / 8; i++) {
+                const unsigned column = first_column + 8 * i + lane % 4 * 2;
+                const float low = sums[i][2 * half], high = sums[i][2 * half + 1];
+                if (column >= args.size) continue;
+                if (is_whole) {
+                    *reinterpret_cast<unsigned*>(query[half].out(args, piece) + column) =
+                        pack_bf16(low * inverse, high * inverse);
+                } else {
+                    *reinterpret_cast<float2*>(query[half].partial(args, piece) + column) =
+                        make_float2(low, high);
+                }
+            }
+            if (!is_whole && first_column == 0 && lane % 4 == 0) {
+                *reinterpret_cast<float2*>(query[half].partial(args, piece) + args.size) =
+                    make_float2(peak[half], whole);
+            }
+        }
+    }
+
+    __device__ __forceinline__ void run() {
+        constexpr unsigned PAGE_STEPS = PAGE_TOKENS / KEYS;
+        const Visit* visits = args.visits + piece.first_visit;
+        const unsigned steps = piece.visits * PAGE_STEPS;
+        Visit next = visits[0];
+        fetch(keys, stored_key(args, next.page, 0));
+        stage_queries();
+        for (unsigned step = 0; step < steps; step++) {
+            const Visit visit = next;
+            const unsigned first_slot = step % PAGE_STEPS * KEYS;
+            const bool has_work =
+                visit.first_row * args.group < first_vector + 16 && visit.end_row * args.group > first_vector;
+            next = visits[min(step + 1, steps - 1) / PAGE_STEPS];
+            float scores[KEYS / 8][4] = {};
+
+            wait_copies<0>();
+            __syncthreads();  // The keys are here, and no warp still reads the last values.
+            fetch(values, stored_key(args, visit.page, first_slot) + slot_stride(args) / 2);
+            if (has_work) score(scores);
+
+            wait_copies<0>();
+            __syncthreads();  // The values are here, and no warp still reads the keys.
+            if (step + 1 < steps) fetch(keys, stored_key(args, next.page, (step + 1) % PAGE_STEPS * KEYS));
+            if (has_work) {
+                weigh(scores, visit, first_slot);
+                accumulate(scores);
+            }
+        }
+        store();
+    }
+};
+
+// Each fits the 99 KiB of shared memory that the smallest supported devices give a block.
+KERNEL(attend_tensor_32, ATTENTION_THREADS, 4, AttentionArgs) {
+    TensorAttention<32, 64, 1>(args).run();
+}
+KERNEL(attend_tensor_64, ATTENTION_THREADS, 3, AttentionArgs) {
+    TensorAttention<64, 64, 1>(args).run();
+}
+KERNEL(attend_tensor_128, ATTENTION_THREADS, 3, AttentionArgs) {
+    TensorAttention<128, 64, 1>(args).run();
+}
+KERNEL(attend_tensor_256, ATTENTION_THREADS, 2, AttentionArgs) {
+    TensorAttention<256, 32, 1>(args).run();
+}
+KERNEL(attend_tensor_512, ATTENTION_THREADS, 2, AttentionArgs) {
+    TensorAttention<512, 32, 2>(args).run();
+}

@@ -1,0 +1,96 @@
+// From the projection to the cache. A cache is [page][slot][keys, then values][head][column], in bf16.
+#pragma once
+
+#include "common.cuh"
+
+constexpr unsigned HEAD_THREADS = 128;
+
+struct AnglesArgs {
+    const float* frequencies;
+    const unsigned* positions;
+    float* out;
+    unsigned count;
+};
+
+KERNEL(rope_angles, HEAD_THREADS, 1, AnglesArgs) {
+    float* row = args.out + u64(blockIdx.x) * 2 * args.count;
+    for (unsigned i = threadIdx.x; i < args.count; i += HEAD_THREADS) {
+        sincosf(float(args.positions[blockIdx.x]) * args.frequencies[i], &row[args.count + i], &row[i]);
+    }
+}
+
+struct RopeArgs {
+    float* qkv;
+    // Null for no rope.
+    const float* angles;
+    // With the cache: each row's page · 64 + slot, or NONE. Without it a row holds queries alone.
+    const unsigned* slots;
+    bf16* cache;
+    Norm query_norm, key_norm, value_norm;
+    unsigned width, query_heads, key_heads, size;
+};
+
+// A warp takes one head of one row. Queries stay in place; keys and values go to the cache.
+KERNEL(rope_store, HEAD_THREADS, 1, RopeArgs) {
+    const unsigned lane = threadIdx.x % WARP, head = blockIdx.y * (HEAD_THREADS / WARP) + threadIdx.x / WARP;
+    const unsigned size = args.size, half = size / 2;
+    const bool is_query = head < args.query_heads, is_value = head >= args.query_heads + args.key_heads;
+    if (head * size >= args.width) return;
+    const unsigned slot = is_query ? 0 : args.slots[blockIdx.x];
+    if (slot == NONE) return;
+
+    float* x = args.qkv + u64(blockIdx.x) * args.width + head * size;
+    const Norm norm = is_query ? args.query_norm : is_value ? args.value_norm : args.key_norm;
+    float inverse = 1;
+    if (norm.weight) {
+        float squares = 0;
+        for (unsigned i = lane; i < half; i += WARP) squares += x[i] * x[i] + x[half + i] * x[half + i];
+        inverse = inverse_rms(warp_sum(squares), size, norm.epsilon);
+    }
+    for (unsigned i = lane; i < half; i += WARP) {
+        float first = x[i], second = x[half + i];
+        if (norm.weight) {
+            first *= inverse * norm.weight[i];
+            second *= inverse * norm.weight[half + i];
+        }
+        if (args.angles && !is_value) {
+            const float* angles = args.angles + u64(blockIdx.x) * size;
+            const float cosine = angles[i], sine = angles[half + i], unturned = first;
+            first = unturned * cosine - second * sine;
+            second = second * cosine + unturned * sine;
+        }
+        if (is_query) {
+            x[i] = first;
+            x[half + i] = second;
+        } else {
+            bf16* stored = args.cache + (u64(slot) * 2 * args.key_heads + head - args.query_heads) * size;
+            stored[i] = narrow(first);
+            stored[half + i] = narrow(second);
+        }
+    }
+}
+
+struct PageCopy {
+    unsigned from, to, first_slot, end_slot;
+};
+
+struct CopyPagesArgs {
+    bf16* cache;
+    const PageCopy* copies;
+    unsigned count, slot_chunks;
+};
+
+// A copy may read what an earlier one wrote, but only at the same slot and column. So a thread keeps
+// to one such place, and takes the copies in order.
+KERNEL(copy_pages, HEAD_THREADS, 1, CopyPagesArgs) {
+    const unsigned slot = blockIdx.x, chunk = blockIdx.y * HEAD_THREADS + threadIdx.x;
+    if (chunk >= args.slot_chunks) return;
+    uint4* place = reinterpret_cast<uint4*>(args.cache) + u64(slot) * args.slot_chunks + chunk;
+    const u64 page_chunks = u64(PAGE_TOKENS) * args.slot_chunks;
+    for (unsigned i = 0; i < args.count; i++) {
+        const PageCopy copy = args.copies[i];
+        if (slot >= copy.first_slot && slot < copy.end_slot) {
+            place[copy.to * page_chunks] = place[copy.from * page_chunks];
+        }
+    }
+}

@@ -1,0 +1,170 @@
+// Operations on each row alone. blockIdx.x is the row; blockIdx.y, where used, a strip of its columns.
+#pragma once
+
+#include "common.cuh"
+
+constexpr unsigned ROW_THREADS = 256;
+
+__device__ __forceinline__ unsigned strip_column() {
+    return blockIdx.y * ROW_THREADS + threadIdx.x;
+}
+
+struct EmbedArgs {
+    const bf16* table;
+    const unsigned* tokens;
+    float* out;
+    unsigned stride, width;
+    float scale;
+};
+
+KERNEL(embed, ROW_THREADS, 1, EmbedArgs) {
+    const unsigned column = strip_column();
+    if (column >= args.width) return;
+    const float value = widen(args.table[u64(args.tokens[blockIdx.x]) * args.stride + column]);
+    args.out[u64(blockIdx.x) * args.width + column] = value * args.scale;
+}
+
+struct SelectArgs {
+    const float* x;
+    const unsigned* indices;
+    float* out;
+    unsigned width;
+};
+
+KERNEL(select_rows, ROW_THREADS, 1, SelectArgs) {
+    const unsigned column = strip_column();
+    if (column >= args.width) return;
+    args.out[u64(blockIdx.x) * args.width + column] =
+        args.x[u64(args.indices[blockIdx.x]) * args.width + column];
+}
+
+struct ScaleArgs {
+    float* x;
+    unsigned width;
+    float factor;
+    // Zero for none.
+    float cap;
+};
+
+KERNEL(scale_rows, ROW_THREADS, 1, ScaleArgs) {
+    const unsigned column = strip_column();
+    if (column >= args.width) return;
+    float& x = args.x[u64(blockIdx.x) * args.width + column];
+    const float scaled = x * args.factor;
+    x = args.cap > 0 ? args.cap * tanhf(scaled / args.cap) : scaled;
+}
+
+// With a branch y: x = (keep · x + factor · branch_norm(y)) · scale. With an out: out = next_norm(x).
+// A block takes one run of `width` columns, and y may be x.
+struct ResidualArgs {
+    float* x;
+    const float* y;
+    bf16* out;
+    Norm branch_norm, next_norm;
+    unsigned width, out_stride;
+    float keep, factor, scale;
+};
+
+__device__ __forceinline__ float block_inverse_rms(float squares, unsigned width, float epsilon) {
+    __shared__ float by_warp[ROW_THREADS / WARP];
+    share_by_warp(by_warp, warp_sum(squares));
+    float total = 0;
+#pragma unroll
+    for (unsigned warp = 0; warp < ROW_THREADS / WARP; warp++) total += by_warp[warp];
+    return inverse_rms(total, width, epsilon);
+}
+
+__device__ __forceinline__ float own_squares(const float* run, unsigned width) {
+    float squares = 0;
+#pragma unroll 8
+    for (unsigned i = threadIdx.x; i < width; i += ROW_THREADS) squares = fmaf(run[i], run[i], squares);
+    return squares;
+}
+
+// Stores what `value` gives for each of a thread's columns. The compiler must assume that a store changes
+// what is read next, so several values are taken first, to have their loads in flight together.
+template <class T, class Value>
+__device__ __forceinline__ void fill_row(T* row, unsigned width, Value value) {
+    constexpr unsigned AT_ONCE = 8;
+    for (unsigned first = threadIdx.x; first < width; first += AT_ONCE * ROW_THREADS) {
+        T values[AT_ONCE];
+#pragma unroll
+        for (unsigned i = 0; i < AT_ONCE; i++) {
+            values[i] = first + i * ROW_THREADS < width ? value(first + i * ROW_THREADS) : T(0);
+        }
+#pragma unroll
+        for (unsigned i = 0; i < AT_ONCE; i++) {
+            if (first + i * ROW_THREADS < width) row[first + i * ROW_THREADS] = values[i];
+        }
+    }
+}
+
+// A thread reads back only the columns that it wrote.
+KERNEL(residual_norm, ROW_THREADS, 1, ResidualArgs) {
+    const unsigned width = args.width;
+    float* x = args.x + u64(blockIdx.x) * width;
+    if (args.y) {
+        const float* y = args.y + u64(blockIdx.x) * width;
+        const Norm norm = args.branch_norm;
+        const float inverse = norm.weight ? block_inverse_rms(own_squares(y, width), width, norm.epsilon) : 1;
+        fill_row(x, width, [&](unsigned i) {
+            const float branch = norm.weight ? y[i] * inverse * norm.weight[i] : y[i];
+            return fmaf(args.factor, branch, args.keep * x[i]) * args.scale;
+        });
+    }
+    if (args.out) {
+        const Norm norm = args.next_norm;
+        const float inverse = norm.weight ? block_inverse_rms(own_squares(x, width), width, norm.epsilon) : 1;
+        fill_row(args.out + u64(blockIdx.x) * args.out_stride, args.out_stride, [&](unsigned i) {
+            return i >= width ? bf16(0) : narrow(norm.weight ? x[i] * inverse * norm.weight[i] : x[i]);
+        });
+    }
+}
+
+enum Activation : unsigned { SILU, GELU_TANH };
+
+__device__ __forceinline__ float activated(Activation activation, float x) {
+    // tanh(z) = 2 · sigmoid(2z) - 1, so both are x times a sigmoid.
+    const float inner = activation == SILU ? x : 1.5957691216f * x * fmaf(0.044715f * x, x, 1);
+    return x / (1 + expf(-inner));
+}
+
+// A row of gate_up holds `stride` gates and then as many values.
+struct GateHalvesArgs {
+    const bf16* gate_up;
+    bf16* out;
+    unsigned stride;
+    Activation activation;
+};
+
+KERNEL(gate_halves, ROW_THREADS, 1, GateHalvesArgs) {
+    const unsigned column = strip_column() * CHUNK;
+    if (column >= args.stride) return;
+    const bf16* row = args.gate_up + u64(blockIdx.x) * 2 * args.stride;
+    float gate[CHUNK], up[CHUNK];
+    load_chunk(gate, row + column);
+    load_chunk(up, row + args.stride + column);
+#pragma unroll
+    for (unsigned i = 0; i < CHUNK; i++) up[i] *= activated(args.activation, gate[i]);
+    store_chunk(args.out + u64(blockIdx.x) * args.stride + column, up);
+}
+
+struct GateRowsArgs {
+    const float* gate;
+    const float* up;
+    bf16* out;
+    unsigned width, up_width, up_start, out_stride;
+    Activation activation;
+};
+
+KERNEL(gate_rows, ROW_THREADS, 1, GateRowsArgs) {
+    const u64 row = blockIdx.x;
+    const unsigned column = strip_column();
+    if (column >= args.out_stride) return;
+    float value = 0;
+    if (column < args.width) {
+        value = activated(args.activation, args.gate[row * args.width + column]) *
+                args.up[row * args.up_width + args.up_start + column];
+    }
+    args.out[row * args.out_stride + column] = narrow(value);
+}
