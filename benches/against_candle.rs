@@ -91,10 +91,10 @@ fn main() {
         return;
     }
     let criterion = &mut Criterion::default().configure_from_args();
-    let mut ours = Subject::load(MODEL, 2 * PROMPT_TOKENS).unwrap();
+    let mut ours = Subject::load(MODEL, "cpu", 2 * PROMPT_TOKENS).unwrap();
     let peer = Peer::load(&ours);
     let empty = peer.empty_cache();
-    println!("{MODEL} on {}, {} threads", ours.level, rayon::current_num_threads());
+    println!("{MODEL} on {}, {} threads", ours.backend, rayon::current_num_threads());
     // Random prompts share no prefix, so the tree cannot help.
     let mut rng = ChaCha8Rng::seed_from_u64(0);
     let mut new_prompt = || (0..PROMPT_TOKENS).map(|_| rng.random_range(0..100_000)).collect::<Vec<u32>>();

@@ -5,10 +5,10 @@ mod common;
 use std::hint::black_box;
 
 use candle_core::{Device, Tensor};
-use common::cpu;
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use ibb_kernels::{
-    Attention, Backend, Crew, Draw, HeadTransform, Heads, PAGE_TOKENS, PoolBatch, Row, Sampling, SlotWrite,
+    Attention, Backend, Batch, Crew, Draw, HeadTransform, Heads, PAGE_TOKENS, PoolBatch, Row, Sampling,
+    SlotWrite,
 };
 use rayon::prelude::*;
 
@@ -16,30 +16,36 @@ fn random(rows: usize, width: usize) -> Tensor {
     Tensor::randn(0_f32, 1.0, (rows, width), &Device::Cpu).unwrap()
 }
 
-fn linear(criterion: &mut Criterion) {
-    let (cpu, inputs, outputs) = (cpu(), 1024, 4096);
+fn linear(criterion: &mut Criterion, backend: &impl Backend) {
+    let (inputs, outputs) = (1024, 4096);
     // More weights than any cache holds, as in a model.
     let weights = random(outputs, inputs);
-    let layers: Vec<_> = (0..48).map(|_| cpu.matrix(&weights).unwrap()).collect();
+    let layers: Vec<_> = (0..48).map(|_| backend.matrix(&weights).unwrap()).collect();
     let mut group = criterion.benchmark_group("linear");
     for rows in [1, 6, 16, 64, 256] {
-        let (mut x, mut out) = (cpu.empty_operand().unwrap(), cpu.empty().unwrap());
-        cpu.operand(&cpu.upload(&random(rows, inputs)).unwrap(), None, &mut x).unwrap();
+        let (mut x, mut out) = (backend.empty_operand().unwrap(), backend.empty().unwrap());
+        backend.operand(&backend.upload(&random(rows, inputs)).unwrap(), None, &mut x).unwrap();
         group
             .sample_size(10)
             .throughput(Throughput::Elements((2 * rows * inputs * outputs * layers.len()) as u64));
         group.bench_function(BenchmarkId::from_parameter(rows), |bencher| {
-            bencher.iter(|| layers.iter().try_for_each(|layer| cpu.linear(&x, layer, &mut out)).unwrap());
+            bencher.iter(|| {
+                layers
+                    .iter()
+                    .try_for_each(|layer| backend.linear(&x, layer, &mut out))
+                    .and_then(|()| backend.wait())
+                    .unwrap()
+            });
         });
     }
 }
 
-fn attention(criterion: &mut Criterion) {
-    let (cpu, heads, sequences, depth) = (cpu(), Heads { query: 16, key_value: 4, size: 64 }, 64, 2048);
+fn attention<B: Backend>(criterion: &mut Criterion, backend: &B) {
+    let (heads, sequences, depth) = (Heads { query: 16, key_value: 4, size: 64 }, 64, 2048);
     let (width, blocks) = (heads.query_width() + 2 * heads.key_width(), depth / PAGE_TOKENS);
     let tables: Vec<u32> = (0..(sequences * blocks) as u32).collect();
-    let (mut cache, mut qkv) =
-        (cpu.cache(heads, tables.len()).unwrap(), cpu.upload(&random(256, width)).unwrap());
+    let (mut cache, mut plan) = (backend.cache(heads, tables.len()).unwrap(), B::Plan::default());
+    let projected = random(256, width);
     let transform = HeadTransform { heads, query_norm: None, key_norm: None, value_norm: None, angles: None };
     for first_page in tables.iter().step_by(256 / PAGE_TOKENS) {
         let write = |row: u32| SlotWrite {
@@ -48,7 +54,11 @@ fn attention(criterion: &mut Criterion) {
             slot: row % PAGE_TOKENS as u32,
         };
         let pool = PoolBatch { writes: (0..256).map(write).collect(), ..PoolBatch::default() };
-        cpu.rope_and_store(&mut qkv, &transform, Some((&mut cache, &pool))).unwrap();
+        let rows = vec![Row { token: 0, position: 0, table: 0 }; 256];
+        let (batch, mut qkv) =
+            (Batch { rows, sampled: Vec::new(), pools: vec![pool] }, backend.upload(&projected).unwrap());
+        let step = backend.begin(&batch, &[], &mut plan).unwrap();
+        backend.rope_and_store(&mut qkv, &transform, Some((&mut cache, &step, 0))).unwrap();
     }
 
     let row = |sequence: usize, position: usize| Row {
@@ -61,19 +71,24 @@ fn attention(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("attention");
     for (name, rows) in [("prefill", prefill), ("decode", decode)] {
         let keys: usize = rows.iter().map(|row| row.visible(None).len()).sum();
-        let attention = Attention { heads, scale: 0.125, window: None, rows: &rows, tables: &tables };
-        let mut out = cpu.empty_operand().unwrap();
+        let qkv = backend.upload(&projected.narrow(0, 0, rows.len()).unwrap()).unwrap();
+        let (batch, mut out) = (Batch { rows, ..Batch::default() }, backend.empty_operand().unwrap());
+        let attentions =
+            [Attention { heads, scale: 0.125, window: None, rows: &batch.rows, tables: &tables }];
+        let step = backend.begin(&batch, &attentions, &mut plan).unwrap();
         group.sample_size(10).throughput(Throughput::Elements((4 * keys * heads.query_width()) as u64));
         group.bench_function(name, |bencher| {
-            bencher.iter(|| cpu.attend(&qkv, &cache, &attention, &mut out).unwrap())
+            bencher.iter(|| {
+                backend.attend(&qkv, &cache, (&step, 0), &mut out).and_then(|()| backend.wait()).unwrap()
+            })
         });
     }
 }
 
 /// An element is a draw.
-fn sampler(criterion: &mut Criterion) {
-    let (cpu, rows, vocabulary) = (cpu(), 16, 100_352);
-    let logits = cpu.upload(&(random(rows, vocabulary) * 3.0).unwrap()).unwrap();
+fn sampler(criterion: &mut Criterion, backend: &impl Backend) {
+    let (rows, vocabulary) = (16, 100_352);
+    let logits = backend.upload(&(random(rows, vocabulary) * 3.0).unwrap()).unwrap();
     let mask: Vec<u32> = (0..vocabulary as u32 / 32).map(|word| word.wrapping_mul(0x9e37_79b9)).collect();
     let warm = Sampling { temperature: 0.7, ..Sampling::GREEDY };
     let mut group = criterion.benchmark_group("sampler");
@@ -86,7 +101,7 @@ fn sampler(criterion: &mut Criterion) {
         ("top-p", Sampling { top_p: 0.9, ..warm }, None),
     ] {
         let draws = vec![Draw { sampling, uniform: 0.6, allowed }; rows];
-        group.bench_function(name, |bencher| bencher.iter(|| cpu.sample(&logits, &draws).unwrap()));
+        group.bench_function(name, |bencher| bencher.iter(|| backend.sample(&logits, &draws).unwrap()));
     }
 }
 
@@ -114,5 +129,20 @@ fn dispatch(criterion: &mut Criterion) {
     });
 }
 
-criterion_group!(benches, linear, attention, sampler, dispatch);
+fn operations(criterion: &mut Criterion, backend: &impl Backend) {
+    linear(criterion, backend);
+    attention(criterion, backend);
+    sampler(criterion, backend);
+}
+
+fn on_the_device(criterion: &mut Criterion) {
+    #[cfg(feature = "cuda")]
+    if let Some(gpu) = common::gpu() {
+        return operations(criterion, &gpu);
+    }
+    operations(criterion, &common::cpu());
+    dispatch(criterion);
+}
+
+criterion_group!(benches, on_the_device);
 criterion_main!(benches);

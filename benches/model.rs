@@ -5,7 +5,7 @@ mod common;
 
 use common::{measure, median, share_text, time};
 use criterion::Criterion;
-use ibb_kernels::Ceilings;
+
 use ibb_local::bench::{Cost, Subject};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -20,17 +20,16 @@ fn main() {
     if !common::is_benchmarking() {
         return;
     }
-    let (criterion, model, cpu) =
-        (&mut Criterion::default().configure_from_args(), common::model(), common::cpu());
-    let (cost, ceilings) = (Cost::of(&model).unwrap(), Ceilings::new(&cpu).unwrap());
-    let mut subject = Subject::load(&model, 2 * PROMPT_TOKENS).unwrap();
-    println!("{model} on {}", subject.level);
+    let (criterion, model) = (&mut Criterion::default().configure_from_args(), common::model());
+    let (cost, (peak_now, bandwidth_now)) = (Cost::of(&model).unwrap(), common::ceilings());
+    let mut subject = Subject::load(&model, &common::device(), 2 * PROMPT_TOKENS).unwrap();
+    println!("{model} on {}", subject.backend);
     let mut rng = ChaCha8Rng::seed_from_u64(0);
     let mut random = |count: usize| (0..count).map(|_| rng.random_range(0..40_000)).collect::<Vec<u32>>();
 
     let mut peaks = Vec::new();
     let rate = measure(criterion, ("prefill", "3400"), PROMPT_TOKENS, || {
-        peaks.push(ceilings.flops());
+        peaks.push(peak_now());
         let prompt = random(PROMPT_TOKENS);
         time(|| assert!(subject.extend(&mut [prompt]).unwrap() >= PROMPT_TOKENS as u64 - 1))
     });
@@ -56,13 +55,13 @@ fn main() {
             let mut sequences: Vec<_> =
                 (0..batch).map(|pass| [cases[pass / PASSES].clone(), random(1)].concat()).collect();
             subject.extend(&mut sequences).unwrap();
-            bandwidths.extend((batch == 1).then(|| ceilings.bandwidth()));
+            bandwidths.extend((batch == 1).then(&bandwidth_now));
             time(|| {
                 (0..STEPS).for_each(|_| assert_eq!(subject.extend(&mut sequences).unwrap(), batch as u64))
             })
         });
         if let Some((rate, bandwidth)) = rate.zip(median(bandwidths)) {
-            let achieved = cost.decode_bytes(PROMPT_TOKENS + STEPS / 2) * rate;
+            let achieved = cost.step_bytes(PROMPT_TOKENS + STEPS / 2 + 1) * rate;
             let share = share_text(achieved / bandwidth, 60.0, 85.0);
             println!(
                 "decode: {rate:.1} tokens/s, {:.1} of {:.1} GB/s, {share}\n",

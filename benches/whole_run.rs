@@ -12,7 +12,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use common::{MIB, share_text, verdict};
-use ibb_kernels::Ceilings;
+
 use ibb_local::bench::Cost;
 use serde_json::Value;
 
@@ -92,10 +92,10 @@ fn memory(cost: &Cost, results: &Path) {
 }
 
 fn speed(cost: &Cost, results: &Path) {
-    let (cpu, requests) = (common::cpu(), results.join("requests.jsonl"));
-    let (ceilings, mut command) = (Ceilings::new(&cpu).unwrap(), run_command(results, ""));
+    let requests = results.join("requests.jsonl");
+    let ((peak_now, _), mut command) = (common::ceilings(), run_command(results, ""));
     command.arg("--record-requests").arg(&requests);
-    let peak = || common::median((0..15).map(|_| ceilings.flops()).collect()).unwrap();
+    let peak = || common::median((0..15).map(|_| peak_now()).collect()).unwrap();
     let (before, run, after) = (peak(), common::finish(&mut command), peak());
     let log: Vec<Value> = fs::read_to_string(requests)
         .unwrap()

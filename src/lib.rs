@@ -6,12 +6,16 @@ mod bank;
 pub mod bench;
 mod chat;
 mod cli;
+mod devices;
 mod engine;
 mod gates;
+#[cfg(feature = "cuda")]
+mod gpu_check;
 mod hub;
 mod judge;
 mod metrics;
 mod model;
+mod parallel;
 mod pyjson;
 mod report;
 mod run;

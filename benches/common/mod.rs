@@ -5,11 +5,14 @@
 pub mod files;
 
 use std::process::{Command, Stdio};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use criterion::{Criterion, SamplingMode, Throughput};
-use ibb_kernels::{Cpu, Level};
+#[cfg(feature = "cuda")]
+use ibb_kernels::cuda::{Cuda, Routes};
+use ibb_kernels::{Ceilings, Cpu, Level};
 use serde_json::Value;
 
 pub const MIB: f64 = (1 << 20) as f64;
@@ -23,8 +26,37 @@ pub fn model() -> String {
     env::var("BENCH_MODEL").unwrap_or_else(|_| "ibm-granite/granite-4.0-350m".to_owned())
 }
 
-/// The backend of a run with default settings.
+/// `cpu`, or in a CUDA build a GPU such as `cuda:0`.
+pub fn device() -> String {
+    env::var("BENCH_DEVICE").unwrap_or_else(|_| "cpu".to_owned())
+}
+
+/// With its fastest routes, if the device is a GPU.
+#[cfg(feature = "cuda")]
+pub fn gpu() -> Option<Cuda> {
+    let ordinal = device().strip_prefix("cuda:")?.parse().expect("BENCH_DEVICE is cpu or cuda:N");
+    Some(Cuda::new(ordinal, Routes::fastest(), false).unwrap())
+}
+
+type Gauge = Box<dyn Fn() -> f64>;
+
+/// Two ways to measure the device now: its FLOP/s and its bytes a second.
+pub fn ceilings() -> (Gauge, Gauge) {
+    #[cfg(feature = "cuda")]
+    if let Some(gpu) = gpu() {
+        // Once only, since the model will then fill the memory.
+        let ceilings = gpu.ceilings(8192).unwrap();
+        gpu.free_bytes().unwrap();
+        return (Box::new(move || ceilings.flops), Box::new(move || ceilings.bandwidth));
+    }
+    let ceilings = Rc::new(Ceilings::new(Box::leak(Box::new(cpu()))).unwrap());
+    let twin = ceilings.clone();
+    (Box::new(move || ceilings.flops()), Box::new(move || twin.bandwidth()))
+}
+
+/// The CPU backend of a run with default settings.
 pub fn cpu() -> Cpu {
+    assert_eq!(device(), "cpu", "this benchmark, or this build, has no other device");
     Cpu::new(Level::from_environment().unwrap(), thread::available_parallelism().unwrap().get()).unwrap()
 }
 
@@ -82,7 +114,7 @@ pub struct Finished {
 /// `ibb-local run --json` with more arguments.
 pub fn run_command() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_ibb-local"));
-    command.args(["run", "--json"]).stdout(Stdio::piped());
+    command.args(["run", "--json", "--devices", &device()]).stdout(Stdio::piped());
     command
 }
 

@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 use candle_core::Tensor;
+use serde::{Deserialize, Serialize};
 
-use crate::{Draw, PoolBatch, Row};
+use crate::{Batch, Draw, Row};
 
 /// The error, found with `anyhow::Error::is`, of an operation that may succeed with fewer rows.
 #[derive(Debug)]
@@ -17,13 +18,13 @@ impl std::fmt::Display for OutOfMemory {
 
 impl std::error::Error for OutOfMemory {}
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Activation {
     Silu,
     GeluTanh,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Heads {
     pub query: usize,
     pub key_value: usize,
@@ -72,6 +73,20 @@ pub struct Attention<'a> {
     pub tables: &'a [u32],
 }
 
+/// A step's integers, as the host has them and as [`Backend::begin`] laid them out for the device.
+pub struct Step<'a, B: Backend> {
+    pub batch: &'a Batch,
+    pub attentions: &'a [Attention<'a>],
+    pub plan: &'a B::Plan,
+}
+
+/// How a branch `y` joins the residual: `x = (x + factor · norm(y)) · scale`.
+pub struct Join<'a, B: Backend> {
+    pub norm: Option<&'a Norm<B>>,
+    pub factor: f32,
+    pub scale: f32,
+}
+
 /// A mixture of gated feed-forward experts.
 pub struct Experts<B: Backend> {
     pub gate_up: Vec<B::GatedMatrix>,
@@ -97,18 +112,47 @@ pub trait Backend: Send + Sync + Sized + 'static {
     type Vector: Send + Sync;
     /// One layer's pages of keys and values.
     type Cache: Send + Sync;
+    type Mixture: Send + Sync;
+    /// What the operations of one step need to know of its batch.
+    type Plan: Default + Send + Sync;
 
     fn matrix(&self, weights: &Tensor) -> Result<Self::Matrix>;
     fn gated_matrix(&self, gate_then_up: &Tensor) -> Result<Self::GatedMatrix>;
     fn vector(&self, values: &Tensor) -> Result<Self::Vector>;
+    fn mixture(&self, experts: Experts<Self>) -> Result<Self::Mixture>;
     fn cache(&self, heads: Heads, pages: usize) -> Result<Self::Cache>;
     fn empty(&self) -> Result<Self::Rows>;
     fn empty_operand(&self) -> Result<Self::Operand>;
-    fn upload(&self, values: &Tensor) -> Result<Self::Rows>;
-    fn download(&self, x: &Self::Rows) -> Result<Vec<Vec<f32>>>;
+    /// From a matrix on the host.
+    fn write(&self, values: &Tensor, out: &mut Self::Rows) -> Result<()>;
+    /// To an f32 matrix on the host.
+    fn download(&self, x: &Self::Rows) -> Result<Tensor>;
+
+    fn upload(&self, values: &Tensor) -> Result<Self::Rows> {
+        let mut rows = self.empty()?;
+        self.write(values, &mut rows).map(|()| rows)
+    }
+
+    /// Returns once the operations so far are done.
+    fn wait(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Frees what operations keep for their own use, after memory has run out.
+    fn release_workspace(&self) {}
+
+    /// Starts a step that attends in the given ways. A device gets all of its integers here, at once.
+    fn begin<'a>(
+        &self,
+        batch: &'a Batch,
+        attentions: &'a [Attention<'a>],
+        plan: &'a mut Self::Plan,
+    ) -> Result<Step<'a, Self>> {
+        Ok(Step { batch, attentions, plan })
+    }
 
     /// Looks up each row's token and multiplies by `scale`.
-    fn embed(&self, table: &Self::Matrix, rows: &[Row], scale: f32, out: &mut Self::Rows) -> Result<()>;
+    fn embed(&self, table: &Self::Matrix, step: &Step<Self>, scale: f32, out: &mut Self::Rows) -> Result<()>;
 
     /// `out = x`, or its norm.
     fn operand(&self, x: &Self::Rows, norm: Option<&Norm<Self>>, out: &mut Self::Operand) -> Result<()>;
@@ -139,6 +183,22 @@ pub trait Backend: Send + Sync + Sized + 'static {
     /// `x += factor · y`, or the norm of `y`.
     fn add(&self, x: &mut Self::Rows, factor: f32, y: &Self::Rows, norm: Option<&Norm<Self>>) -> Result<()>;
 
+    /// Joins `y` to `x`, and makes the next operand of the sum.
+    fn join(
+        &self,
+        x: &mut Self::Rows,
+        y: &Self::Rows,
+        join: &Join<Self>,
+        next_norm: Option<&Norm<Self>>,
+        out: &mut Self::Operand,
+    ) -> Result<()> {
+        self.add(x, join.factor, y, join.norm)?;
+        if join.scale != 1.0 {
+            self.scale(x, join.scale, None)?;
+        }
+        self.operand(x, next_norm, out)
+    }
+
     /// `x *= factor`, then `x = cap · tanh(x / cap)` if there is a cap.
     fn scale(&self, x: &mut Self::Rows, factor: f32, cap: Option<f32>) -> Result<()>;
 
@@ -151,26 +211,28 @@ pub trait Backend: Send + Sync + Sized + 'static {
         out: &mut Self::Operand,
     ) -> Result<()>;
 
-    fn select(&self, x: &Self::Rows, indices: &[u32], out: &mut Self::Rows) -> Result<()>;
+    /// The rows that sample.
+    fn select(&self, x: &Self::Rows, step: &Step<Self>, out: &mut Self::Rows) -> Result<()>;
 
     /// Per row, the cosines and then the sines of its position times each frequency.
-    fn angles(&self, frequencies: &Self::Vector, rows: &[Row], out: &mut Self::Rows) -> Result<()>;
+    fn angles(&self, frequencies: &Self::Vector, step: &Step<Self>, out: &mut Self::Rows) -> Result<()>;
 
     /// Transforms the heads of `qkv` in place. With a cache, a row holds queries, keys and
-    /// values, and the pool's writes and copies are applied; without one it holds queries alone.
+    /// values, and the numbered pool's writes and copies are applied; without one it holds queries
+    /// alone. Only the queries can be read afterwards.
     fn rope_and_store(
         &self,
         qkv: &mut Self::Rows,
         transform: &HeadTransform<Self>,
-        store: Option<(&mut Self::Cache, &PoolBatch)>,
+        store: Option<(&mut Self::Cache, &Step<Self>, usize)>,
     ) -> Result<()>;
 
-    /// The queries are the first columns of `qkv`.
+    /// The step's attention of that index. The queries are the first columns of `qkv`.
     fn attend(
         &self,
         qkv: &Self::Rows,
         cache: &Self::Cache,
-        attention: &Attention,
+        attention: (&Step<Self>, usize),
         out: &mut Self::Operand,
     ) -> Result<()>;
 
@@ -180,7 +242,7 @@ pub trait Backend: Send + Sync + Sized + 'static {
         &self,
         x: &Self::Operand,
         router: &Self::Rows,
-        experts: &Experts<Self>,
+        experts: &Self::Mixture,
         out: &mut Self::Rows,
     ) -> Result<()>;
 

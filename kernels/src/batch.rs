@@ -21,6 +21,11 @@ impl Row {
         window.map_or(0, |window| end.saturating_sub(window))..end
     }
 
+    /// Whether `next` is the next token of the same sequence.
+    pub fn precedes(&self, next: &Self) -> bool {
+        self.table == next.table && self.position + 1 == next.position
+    }
+
     /// The page that holds the given block of the row's sequence.
     pub fn page(&self, tables: &[u32], block: usize) -> usize {
         tables[self.table as usize + block] as usize

@@ -7,12 +7,16 @@ mod backend;
 mod batch;
 mod checkpoint;
 mod cpu;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod heap;
 mod portable;
 mod routing;
 mod sampling;
 
-pub use backend::{Activation, Attention, Backend, Experts, HeadTransform, Heads, Norm, OutOfMemory};
+pub use backend::{
+    Activation, Attention, Backend, Experts, HeadTransform, Heads, Join, Norm, OutOfMemory, Step,
+};
 pub use batch::{Batch, PAGE_TOKENS, PageCopy, PoolBatch, Row, SlotWrite};
 pub use checkpoint::Checkpoint;
 pub use cpu::{Ceilings, Cpu, Crew, Level};

@@ -1,4 +1,7 @@
 //! Every operation in plain candle, in f32: slow, short, and the reference for other backends.
+//!
+//! Its own weights and caches are f32 too, but it takes bf16 ones: so it is the CUDA backend's last
+//! fall-back.
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{D, DType, Device, Tensor};
@@ -6,7 +9,7 @@ use candle_core::{D, DType, Device, Tensor};
 use crate::routing::Routing;
 use crate::sampling::{NONE_ALLOWED, NOT_FINITE};
 use crate::{
-    Activation, Attention, Backend, Draw, Experts, HeadTransform, Heads, Norm, PAGE_TOKENS, PoolBatch, Row,
+    Activation, Attention, Backend, Draw, Experts, HeadTransform, Heads, Norm, PAGE_TOKENS, Row, Step,
 };
 
 pub struct Portable {
@@ -36,7 +39,7 @@ impl Portable {
             (rows[0].page(attention.tables, position / PAGE_TOKENS) * PAGE_TOKENS + position % PAGE_TOKENS)
                 as u32
         });
-        let stored = cache.index_select(&self.indices(slots)?, 0)?;
+        let stored = cache.index_select(&self.indices(slots)?, 0)?.to_dtype(DType::F32)?;
         let key_head_of = self.indices((0..heads.query).map(|head| (head / heads.group()) as u32))?;
         let by_query_head = |start: usize| {
             let part = stored.narrow(1, start, heads.key_width())?.reshape((
@@ -61,6 +64,10 @@ impl Portable {
         let weights = weights.broadcast_div(&weights.sum_keepdim(D::Minus1)?)?;
         Ok(weights.matmul(&values)?.transpose(0, 1)?.reshape((rows.len(), heads.query_width()))?)
     }
+}
+
+fn product(x: &Tensor, weights: &Tensor) -> Result<Tensor> {
+    Ok(x.to_dtype(weights.dtype())?.matmul(&weights.t()?)?.to_dtype(DType::F32)?)
 }
 
 fn normalised(x: &Tensor, norm: Option<&Norm<Portable>>) -> Result<Tensor> {
@@ -119,6 +126,8 @@ impl Backend for Portable {
     type Vector = Tensor;
     /// `[pages × slots, keys and then values]`.
     type Cache = Tensor;
+    type Mixture = Experts<Self>;
+    type Plan = ();
 
     fn matrix(&self, weights: &Tensor) -> Result<Tensor> {
         self.upload(weights)
@@ -130,6 +139,10 @@ impl Backend for Portable {
 
     fn vector(&self, values: &Tensor) -> Result<Tensor> {
         self.upload(values)
+    }
+
+    fn mixture(&self, experts: Experts<Self>) -> Result<Experts<Self>> {
+        Ok(experts)
     }
 
     fn cache(&self, heads: Heads, pages: usize) -> Result<Tensor> {
@@ -144,17 +157,19 @@ impl Backend for Portable {
         self.empty()
     }
 
-    fn upload(&self, values: &Tensor) -> Result<Tensor> {
-        Ok(values.to_device(&self.device)?.to_dtype(DType::F32)?.contiguous()?)
+    fn write(&self, values: &Tensor, out: &mut Tensor) -> Result<()> {
+        *out = values.to_device(&self.device)?.to_dtype(DType::F32)?.contiguous()?;
+        Ok(())
     }
 
-    fn download(&self, x: &Tensor) -> Result<Vec<Vec<f32>>> {
-        Ok(x.to_vec2()?)
+    fn download(&self, x: &Tensor) -> Result<Tensor> {
+        // A view would bring the whole of its storage.
+        Ok(x.force_contiguous()?.to_device(&Device::Cpu)?)
     }
 
-    fn embed(&self, table: &Tensor, rows: &[Row], scale: f32, out: &mut Tensor) -> Result<()> {
-        let tokens = self.indices(rows.iter().map(|row| row.token))?;
-        *out = (table.index_select(&tokens, 0)? * f64::from(scale))?;
+    fn embed(&self, table: &Tensor, step: &Step<Self>, scale: f32, out: &mut Tensor) -> Result<()> {
+        let tokens = self.indices(step.batch.rows.iter().map(|row| row.token))?;
+        *out = (table.index_select(&tokens, 0)?.to_dtype(DType::F32)? * f64::from(scale))?;
         Ok(())
     }
 
@@ -164,12 +179,12 @@ impl Backend for Portable {
     }
 
     fn linear(&self, x: &Tensor, weights: &Tensor, out: &mut Tensor) -> Result<()> {
-        *out = x.matmul(&weights.t()?)?;
+        *out = product(x, weights)?;
         Ok(())
     }
 
     fn linear_add(&self, x: &Tensor, weights: &Tensor, factor: f32, sum: &mut Tensor) -> Result<()> {
-        self.add(sum, factor, &x.matmul(&weights.t()?)?, None)
+        self.add(sum, factor, &product(x, weights)?, None)
     }
 
     fn linear_gated(
@@ -179,7 +194,7 @@ impl Backend for Portable {
         activation: Activation,
         out: &mut Tensor,
     ) -> Result<()> {
-        let gate_up = x.matmul(&weights.t()?)?.chunk(2, 1)?;
+        let gate_up = product(x, weights)?.chunk(2, 1)?;
         self.gated(activation, &gate_up[0], (&gate_up[1], 0), out)
     }
 
@@ -212,13 +227,13 @@ impl Backend for Portable {
         Ok(())
     }
 
-    fn select(&self, x: &Tensor, indices: &[u32], out: &mut Tensor) -> Result<()> {
-        *out = x.contiguous()?.index_select(&self.indices(indices.iter().copied())?, 0)?;
+    fn select(&self, x: &Tensor, step: &Step<Self>, out: &mut Tensor) -> Result<()> {
+        *out = x.contiguous()?.index_select(&self.indices(step.batch.sampled.iter().copied())?, 0)?;
         Ok(())
     }
 
-    fn angles(&self, frequencies: &Tensor, rows: &[Row], out: &mut Tensor) -> Result<()> {
-        let positions = self.indices(rows.iter().map(|row| row.position))?.to_dtype(DType::F32)?;
+    fn angles(&self, frequencies: &Tensor, step: &Step<Self>, out: &mut Tensor) -> Result<()> {
+        let positions = self.indices(step.batch.rows.iter().map(|row| row.position))?.to_dtype(DType::F32)?;
         let angles = positions.unsqueeze(1)?.broadcast_mul(frequencies)?;
         *out = Tensor::cat(&[angles.cos()?, angles.sin()?], 1)?;
         Ok(())
@@ -228,7 +243,7 @@ impl Backend for Portable {
         &self,
         qkv: &mut Tensor,
         transform: &HeadTransform<Self>,
-        store: Option<(&mut Tensor, &PoolBatch)>,
+        store: Option<(&mut Tensor, &Step<Self>, usize)>,
     ) -> Result<()> {
         let heads = transform.heads;
         let part = |start, width, norm: Option<&Norm<Self>>, angles: Option<&Tensor>| {
@@ -237,32 +252,40 @@ impl Backend for Portable {
             angles.map_or(Ok(part.clone()), |angles| rotated(&part, angles, heads.size))
         };
         let queries = part(0, heads.query_width(), transform.query_norm, transform.angles)?;
-        let Some((cache, pool)) = store else {
+        let Some((cache, step, pool)) = store else {
             *qkv = queries;
             return Ok(());
         };
+        let pool = &step.batch.pools[pool];
         let keys = part(heads.query_width(), heads.key_width(), transform.key_norm, transform.angles)?;
         let values =
             part(heads.query_width() + heads.key_width(), heads.key_width(), transform.value_norm, None)?;
-        let fresh = Tensor::cat(&[keys, values], 1)?.contiguous()?;
-        for write in &pool.writes {
-            let row = fresh.narrow(0, write.row as usize, 1)?;
-            cache.slice_set(&row, 0, write.page as usize * PAGE_TOKENS + write.slot as usize)?;
+        let fresh = Tensor::cat(&[keys, values], 1)?.contiguous()?.to_dtype(cache.dtype())?;
+        for run in pool.writes.chunk_by(|a, b| (a.row + 1, a.page, a.slot + 1) == (b.row, b.page, b.slot)) {
+            let rows = fresh.narrow(0, run[0].row as usize, run.len())?;
+            cache.slice_set(&rows, 0, run[0].page as usize * PAGE_TOKENS + run[0].slot as usize)?;
         }
         for copy in &pool.copies {
             let start = |page: u32| page as usize * PAGE_TOKENS + copy.slots.start;
             let slots = cache.narrow(0, start(copy.from), copy.slots.len())?.force_contiguous()?;
             cache.slice_set(&slots, 0, start(copy.to))?;
         }
-        *qkv = Tensor::cat(&[queries, fresh], 1)?;
+        *qkv = queries;
         Ok(())
     }
 
-    fn attend(&self, qkv: &Tensor, cache: &Tensor, attention: &Attention, out: &mut Tensor) -> Result<()> {
+    fn attend(
+        &self,
+        qkv: &Tensor,
+        cache: &Tensor,
+        (step, index): (&Step<Self>, usize),
+        out: &mut Tensor,
+    ) -> Result<()> {
+        let attention = &step.attentions[index];
         let queries = qkv.narrow(1, 0, attention.heads.query_width())?;
         let mut parts = Vec::new();
         let mut first = 0;
-        for rows in attention.rows.chunk_by(|a, b| a.table == b.table && a.position + 1 == b.position) {
+        for rows in attention.rows.chunk_by(Row::precedes) {
             parts.push(self.attend_sequence(
                 &queries.narrow(0, first, rows.len())?,
                 cache,
@@ -276,10 +299,10 @@ impl Backend for Portable {
     }
 
     fn experts(&self, x: &Tensor, router: &Tensor, experts: &Experts<Self>, out: &mut Tensor) -> Result<()> {
-        let router = self.download(router)?;
+        let router = self.download(router)?.to_vec2()?;
         let mut routing = Routing::default();
         routing.route(router.iter().map(Vec::as_slice), experts.chosen, &experts.scales);
-        *out = x.zeros_like()?;
+        *out = Tensor::zeros((router.len(), experts.down[0].dim(0)?), DType::F32, &self.device)?;
         for share in &routing.shares {
             let (expert, picks) = (share.expert, &routing.picks[share.picks.clone()]);
             let (rows, mut inner) = (self.indices(picks.iter().map(|pick| pick.row as u32))?, self.empty()?);
@@ -292,12 +315,17 @@ impl Backend for Portable {
             let weights =
                 Tensor::from_iter(picks.iter().map(|pick| pick.weight), &self.device)?.unsqueeze(1)?;
             *out =
-                out.index_add(&rows, &inner.matmul(&experts.down[expert].t()?)?.broadcast_mul(&weights)?, 0)?;
+                out.index_add(&rows, &product(&inner, &experts.down[expert])?.broadcast_mul(&weights)?, 0)?;
         }
         Ok(())
     }
 
     fn sample(&self, logits: &Tensor, draws: &[Draw]) -> Result<Vec<u32>> {
-        self.download(logits)?.iter().zip(draws).map(|(logits, draw)| draw_token(logits, draw)).collect()
+        self.download(logits)?
+            .to_vec2()?
+            .iter()
+            .zip(draws)
+            .map(|(logits, draw)| draw_token(logits, draw))
+            .collect()
     }
 }

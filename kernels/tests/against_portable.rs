@@ -45,6 +45,10 @@ macro_rules! assert_agrees {
     };
 }
 
+fn values<B: Backend>(backend: &B, x: &B::Rows) -> Result<Output> {
+    Ok(backend.download(x)?.to_vec2()?)
+}
+
 fn operand<B: Backend>(backend: &B, x: &Tensor) -> Result<B::Operand> {
     let mut operand = backend.empty_operand()?;
     backend.operand(&backend.upload(x)?, None, &mut operand)?;
@@ -55,7 +59,7 @@ fn operand<B: Backend>(backend: &B, x: &Tensor) -> Result<B::Operand> {
 fn read<B: Backend>(backend: &B, x: &B::Operand, width: usize) -> Result<Output> {
     let mut out = backend.empty()?;
     backend.linear(x, &backend.matrix(&Tensor::eye(width, DType::F32, &Device::Cpu)?)?, &mut out)?;
-    backend.download(&out)
+    values(backend, &out)
 }
 
 /// The product, and then a share of it added again.
@@ -63,7 +67,7 @@ fn linear<B: Backend>(backend: &B, x: &Tensor, weights: &Tensor) -> Result<Outpu
     let (x, weights, mut out) = (operand(backend, x)?, backend.matrix(weights)?, backend.empty()?);
     backend.linear(&x, &weights, &mut out)?;
     backend.linear_add(&x, &weights, 0.3, &mut out)?;
-    backend.download(&out)
+    values(backend, &out)
 }
 
 fn linear_gated<B: Backend>(backend: &B, x: &Tensor, weights: &Tensor) -> Result<Output> {
@@ -111,10 +115,12 @@ fn norm<B: Backend>(backend: &B, seed: u64, width: usize) -> Result<Norm<B>> {
 }
 
 fn rowwise_chain<B: Backend>(backend: &B, activation: Activation, cap: Option<f32>) -> Result<Output> {
-    let rows: Vec<Row> = [36, 0, 17, 17, 5].map(|token| Row { token, position: 0, table: 0 }).into();
-    let (mut x, mut y) = (backend.empty()?, backend.empty()?);
-    backend.embed(&backend.matrix(&random(1, 37, 84))?, &rows, 1.5, &mut x)?;
-    backend.select(&x, &[4, 0, 2, 2, 1], &mut y)?;
+    let rows = [36, 0, 17, 17, 5].map(|token| Row { token, position: 0, table: 0 }).into();
+    let (batch, plan) =
+        (Batch { rows, sampled: vec![4, 0, 2, 2, 1], pools: Vec::new() }, &mut B::Plan::default());
+    let (step, mut x, mut y) = (backend.begin(&batch, &[], plan)?, backend.empty()?, backend.empty()?);
+    backend.embed(&backend.matrix(&random(1, 37, 84))?, &step, 1.5, &mut x)?;
+    backend.select(&x, &step, &mut y)?;
     backend.norm(&mut y, &norm(backend, 2, 42)?)?;
     backend.add(&mut y, 3.0, &x, None)?;
     backend.add(&mut y, 0.4, &x, Some(&norm(backend, 4, 84)?))?;
@@ -122,7 +128,7 @@ fn rowwise_chain<B: Backend>(backend: &B, activation: Activation, cap: Option<f3
     let (mut gated, mut normed) = (backend.empty_operand()?, backend.empty_operand()?);
     backend.gated(activation, &y, (&backend.upload(&random(3, 5, 99))?, 11), &mut gated)?;
     backend.operand(&y, Some(&norm(backend, 5, 84)?), &mut normed)?;
-    Ok([backend.download(&y)?, read(backend, &gated, 84)?, read(backend, &normed, 84)?].concat())
+    Ok([values(backend, &y)?, read(backend, &gated, 84)?, read(backend, &normed, 84)?].concat())
 }
 
 #[test]
@@ -143,10 +149,10 @@ fn experts<B: Backend>(backend: &B, rows: usize) -> Result<Output> {
     backend.experts(
         &operand(backend, &random(1, rows, 40))?,
         &backend.upload(&random(2, rows, 7))?,
-        &experts,
+        &backend.mixture(experts)?,
         &mut out,
     )?;
-    backend.download(&out)
+    values(backend, &out)
 }
 
 #[test]
@@ -187,12 +193,16 @@ fn attention<B: Backend>(
             }
         }
         let mut qkv = backend.upload(&qkv.narrow(0, step * step_rows, rows.len())?)?;
-        backend.angles(&frequencies, rows, &mut angles)?;
+        let batch = Batch { rows: rows.to_vec(), sampled: Vec::new(), pools: vec![pool] };
+        let scale = (heads.size as f32).powf(-0.5);
+        let (attentions, plan) =
+            ([Attention { heads, scale, window, rows, tables: &tables }], &mut B::Plan::default());
+        let step = backend.begin(&batch, &attentions, plan)?;
+        backend.angles(&frequencies, &step, &mut angles)?;
         let [query_norm, key_norm, value_norm] = norms.each_ref().map(Some);
         let transform = HeadTransform { heads, query_norm, key_norm, value_norm, angles: Some(&angles) };
-        backend.rope_and_store(&mut qkv, &transform, Some((&mut cache, &pool)))?;
-        let scale = (heads.size as f32).powf(-0.5);
-        backend.attend(&qkv, &cache, &Attention { heads, scale, window, rows, tables: &tables }, &mut out)?;
+        backend.rope_and_store(&mut qkv, &transform, Some((&mut cache, &step, 0)))?;
+        backend.attend(&qkv, &cache, (&step, 0), &mut out)?;
         output.extend(read(backend, &out, heads.query_width())?);
     }
     Ok(output)

@@ -52,23 +52,27 @@ fn a_repeated_pass_allocates_nothing() -> Result<()> {
         writes: (0..20).map(|row| SlotWrite { row, page: 9, slot: 24 + row }).collect(),
         copies: vec![PageCopy { from: 8, to: 9, slots: 0..24 }],
     };
+    let batch = Batch { rows, sampled: Vec::new(), pools: vec![pool] };
+    let attentions = [&batch.rows[..1], &batch.rows].map(|rows| Attention {
+        heads,
+        scale: 1.0,
+        window: None,
+        rows,
+        tables: &batch.pools[0].tables,
+    });
     let transform = HeadTransform { heads, query_norm: None, key_norm: None, value_norm: None, angles: None };
     let (mut cache, mut x, mut y) = (cpu.cache(heads, 10)?, cpu.empty()?, cpu.empty()?);
     let (mut normed, mut inner) = (cpu.empty_operand()?, cpu.empty_operand()?);
 
-    let mut step = || -> Result<usize> {
-        let before = ALLOCATIONS.get();
-        cpu.embed(&square, &rows, 1.0, &mut x)?;
+    let mut pass = || -> Result<usize> {
+        let (before, plan) = (ALLOCATIONS.get(), &mut ());
+        let step = cpu.begin(&batch, &attentions, plan)?;
+        cpu.embed(&square, &step, 1.0, &mut x)?;
         cpu.operand(&x, Some(&norm), &mut normed)?;
         cpu.linear(&normed, &tall, &mut y)?;
-        cpu.rope_and_store(&mut y, &transform, Some((&mut cache, &pool)))?;
-        for rows in [&rows[..1], &rows] {
-            cpu.attend(
-                &y,
-                &cache,
-                &Attention { heads, scale: 1.0, window: None, rows, tables: &pool.tables },
-                &mut inner,
-            )?;
+        cpu.rope_and_store(&mut y, &transform, Some((&mut cache, &step, 0)))?;
+        for index in 0..attentions.len() {
+            cpu.attend(&y, &cache, (&step, index), &mut inner)?;
         }
         cpu.linear_add(&inner, &square, 1.0, &mut x)?;
         cpu.linear_gated(&normed, &experts.gate_up[0], Activation::Silu, &mut inner)?;
@@ -76,7 +80,7 @@ fn a_repeated_pass_allocates_nothing() -> Result<()> {
         cpu.add(&mut x, 1.0, &y, Some(&norm))?;
         Ok(ALLOCATIONS.get() - before)
     };
-    assert!(step()? > 0, "the allocations are not being counted");
-    assert_eq!(step()?, 0);
+    assert!(pass()? > 0, "the allocations are not being counted");
+    assert_eq!(pass()?, 0);
     Ok(())
 }

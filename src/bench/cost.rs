@@ -4,7 +4,7 @@
 use anyhow::{Result, ensure};
 
 use crate::hub::ModelFiles;
-use crate::model::{self, Description};
+use crate::model::{self, Description, StoredModel};
 
 const VALUE_BYTES: usize = 2;
 
@@ -15,15 +15,15 @@ pub struct Cost {
 
 impl Cost {
     pub fn of(name: &str) -> Result<Self> {
-        let stored = model::open(&ModelFiles::locate(name)?)?;
-        let (description, weight_bytes) = (stored.description, stored.weight_bytes);
+        Self::new(&model::open(&ModelFiles::locate(name)?)?)
+    }
+
+    pub(crate) fn new(stored: &StoredModel) -> Result<Self> {
+        let (description, weight_bytes) = (stored.description.clone(), stored.weight_bytes);
         let is_plain = description.layers.iter().all(|layer| {
             layer.experts.is_none() && layer.attention.owns_cache() && layer.attention.window.is_none()
         });
-        ensure!(
-            is_plain && description.per_layer_input.is_none(),
-            "only plain dense models are counted, and {name} is not one"
-        );
+        ensure!(is_plain && description.per_layer_input.is_none(), "only plain dense models are counted");
         Ok(Self { description, weight_bytes })
     }
 
@@ -41,11 +41,11 @@ impl Cost {
         2.0 * products as f64
     }
 
-    /// What one sequence's step reads: the weights of every product, and its keys and values.
-    pub fn decode_bytes(&self, position: usize) -> f64 {
+    /// What a step reads: the weights of every product, and the keys and values of some tokens.
+    pub fn step_bytes(&self, tokens: usize) -> f64 {
         let Description { hidden, vocabulary, tied_head, .. } = &self.description;
         let looked_up = if *tied_head { 0 } else { hidden * vocabulary };
-        (self.weight_bytes - looked_up * VALUE_BYTES + (position + 1) * self.cache_bytes_per_token()) as f64
+        (self.weight_bytes - looked_up * VALUE_BYTES + tokens * self.cache_bytes_per_token()) as f64
     }
 
     pub fn cache_bytes_per_token(&self) -> usize {
@@ -63,7 +63,7 @@ mod tests {
         let Description { hidden, layers, .. } = &cost.description;
         let (heads, count) = (layers[0].attention.heads, layers.len());
         let norms = (2 * count + 1) * hidden;
-        let weights = cost.decode_bytes(0) as usize / VALUE_BYTES - norms - count * 2 * heads.key_width();
+        let weights = cost.step_bytes(1) as usize / VALUE_BYTES - norms - count * 2 * heads.key_width();
         assert_eq!(cost.flops(9, true) as usize, 2 * (weights + count * 2 * heads.query_width() * 10));
         assert!(cost.flops(9, false) < cost.flops(9, true));
     }

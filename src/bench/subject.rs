@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 
+use crate::devices::DeviceChoice;
 use crate::engine::{Engine, Request, Workload};
 use crate::hub::ModelFiles;
 use crate::model;
@@ -13,24 +14,28 @@ pub struct Subject {
     engine: Engine,
     pub config_file: PathBuf,
     pub weight_files: Vec<PathBuf>,
-    pub level: &'static str,
+    pub backend: String,
 }
 
 impl Subject {
-    /// Loads a model as a run does, with the default threads and KV budget.
-    pub fn load(name: &str, longest: usize) -> Result<Self> {
+    /// Loads a model as a run does, with the default threads and KV budget. A GPU is not self-tested,
+    /// since that needs the program's own binary.
+    pub fn load(name: &str, device: &str, longest: usize) -> Result<Self> {
         let files = ModelFiles::locate(name)?;
         let stored = model::open(&files)?;
-        let machine = Machine::new(Resources { threads: None, concurrency: None, cache_bytes: None })?;
+        let devices = DeviceChoice {
+            list: device.parse().map_err(|error| anyhow!("{error}"))?,
+            ..DeviceChoice::default()
+        };
+        let machine = Machine::new(&Resources { devices, ..Resources::default() }, &[])?;
         let workload = Workload { longest, shared: longest, private: 0, group_size: 1 };
         let allocation =
             machine.allocate(name, &stored, Shape { workload, common_prefix: 0, oversized: 0 })?;
-        let engine = machine.engine(&stored, &allocation)?;
         Ok(Self {
-            engine,
+            engine: machine.replicas(&stored, &allocation)?.remove(0).engine,
             config_file: files.config_path(),
             weight_files: files.weights()?,
-            level: machine.level.name(),
+            backend: machine.backend_name(),
         })
     }
 

@@ -1,5 +1,7 @@
 //! The command line: flags to settings, results to stdout, errors to exit codes.
 
+#[cfg(feature = "cuda")]
+mod gpu;
 mod inspect;
 mod merge;
 mod replay_requests;
@@ -35,6 +37,14 @@ enum Command {
     /// Time recorded requests, for scripts/peer-bench
     #[command(hide = true)]
     ReplayRequests(replay_requests::Arguments),
+    /// Check and time one GPU, for scripts/gpu-check.sh
+    #[cfg(feature = "cuda")]
+    #[command(hide = true)]
+    GpuCheck(gpu::CheckArguments),
+    /// The child process of the kernels' self-test
+    #[cfg(feature = "cuda")]
+    #[command(hide = true)]
+    SelfTest { order: String },
 }
 
 #[derive(clap::Args)]
@@ -60,6 +70,10 @@ pub fn main() -> ExitCode {
         Command::Smoke(arguments) => smoke::execute(arguments),
         Command::Inspect(subject) => inspect::execute(subject),
         Command::ReplayRequests(arguments) => replay_requests::execute(arguments),
+        #[cfg(feature = "cuda")]
+        Command::GpuCheck(arguments) => gpu::check(arguments),
+        #[cfg(feature = "cuda")]
+        Command::SelfTest { order } => gpu::self_test(&order),
     };
     outcome.unwrap_or_else(|failure| {
         let (error, code) = match failure {

@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use serde_json::json;
 
 use super::print;
+use crate::devices::{DeviceChoice, DeviceList};
 use crate::run::{self, Failure, Resources};
 
 #[derive(clap::Args)]
@@ -19,8 +20,10 @@ pub struct Arguments {
 }
 
 pub fn execute(arguments: Arguments) -> Result<ExitCode, Failure> {
+    // The peer is given the same threads, and no GPU.
+    let devices = DeviceChoice { list: DeviceList::Cpus(1), ..DeviceChoice::default() };
     let resources =
-        Resources { threads: arguments.threads.map(usize::from), concurrency: None, cache_bytes: None };
+        Resources { devices, threads: arguments.threads.map(usize::from), ..Resources::default() };
     let (usage, backend) = run::replay_requests(&arguments.file, &arguments.model, resources)?;
     let figures = json!({
         "seconds": usage.seconds,

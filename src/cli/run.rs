@@ -4,7 +4,14 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use super::{SharedFiles, print_outcome, values};
+use crate::devices::{DeviceChoice, DeviceList};
 use crate::run::{self, Failure, Generation, MAX_PASSES, Resources, Settings, Shard};
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum BackendChoice {
+    Auto,
+    Portable,
+}
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -68,13 +75,25 @@ pub struct Arguments {
     #[arg(long, help_heading = "Judge")]
     verdict_only: bool,
 
+    /// `auto`, `cpu` or a list such as cuda:0,cuda:1; auto takes every visible GPU, or else the CPU
+    #[arg(long, value_name = "LIST", default_value = "auto", help_heading = "Machine")]
+    devices: DeviceList,
+    /// Split each copy of a model by layers over N devices [default: 1 if it fits]
+    #[arg(long, value_name = "N", value_parser = values::positive, help_heading = "Machine")]
+    split: Option<usize>,
+    /// `portable` uses candle's own operations in place of our kernels, and is far slower
+    #[arg(long, value_enum, default_value = "auto", help_heading = "Machine")]
+    backend: BackendChoice,
+    /// On a GPU, give the same results under any batching, as the CPU always does; slower
+    #[arg(long, help_heading = "Machine")]
+    exact: bool,
     /// The most trials in play at once [default: what the KV budget allows]
     #[arg(long, value_name = "N", value_parser = values::positive, help_heading = "Machine")]
     concurrency: Option<usize>,
     /// Threads for the model [default: all cores]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=4096), help_heading = "Machine")]
     threads: Option<u16>,
-    /// The KV budget, such as 2GiB [default: from free memory and cgroup limits]
+    /// The KV budget on each device, such as 2GiB [default: from free memory and cgroup limits]
     #[arg(long, value_name = "SIZE", value_parser = values::bytes, help_heading = "Machine")]
     memory: Option<usize>,
 
@@ -114,6 +133,12 @@ pub fn execute(arguments: Arguments) -> Result<ExitCode, Failure> {
         judge_reasoning_tokens: arguments.judge_reasoning_tokens,
         verdict_only: arguments.verdict_only,
         resources: Resources {
+            devices: DeviceChoice {
+                list: arguments.devices,
+                portable: arguments.backend == BackendChoice::Portable,
+                exact: arguments.exact,
+            },
+            split: arguments.split,
             threads: arguments.threads.map(usize::from),
             concurrency: arguments.concurrency,
             cache_bytes: arguments.memory,

@@ -89,19 +89,45 @@ pub struct Mixture {
 }
 
 impl SelfAttention {
+    /// What a page takes in this layer.
+    pub fn page_bytes(&self) -> usize {
+        if self.owns_cache() { 2 * self.heads.key_width() * CACHE_ELEMENT_BYTES * PAGE_TOKENS } else { 0 }
+    }
+
     pub fn owns_cache(&self) -> bool {
         !matches!(self.source, KeySource::Layer(_))
     }
 }
 
 impl Description {
+    /// The layers at which another device may take over: a cache stays with all that read it.
+    pub fn cuts(&self) -> Vec<usize> {
+        let owner = |layer: &Layer| match layer.attention.source {
+            KeySource::Layer(owner) => Some(owner),
+            KeySource::Projected | KeySource::KeysAsValues => None,
+        };
+        (1..=self.layers.iter().filter_map(owner).min().unwrap_or(self.layers.len() - 1)).collect()
+    }
+
+    /// About the most that a row's activations take, its logits apart.
+    pub fn row_bytes(&self) -> usize {
+        let layer_inputs = self.per_layer_input.unwrap_or(0) * self.layers.len();
+        let values = |Layer { attention: SelfAttention { heads, .. }, mlp, experts }: &Layer| {
+            let widest = layer_inputs.max(heads.query_width() + 2 * heads.key_width()).max(self.hidden);
+            let experts = experts.map_or(0, |mixture| mixture.chosen * (2 * mixture.width + self.hidden));
+            // The buffers of rows change places, so each grows to the widest.
+            (6 + self.ropes.len()) * widest + 2 * mlp.width + experts
+        };
+        self.layers.iter().map(values).max().unwrap_or(0) * size_of::<f32>()
+    }
+
     /// The page pools: first that of the layers which see everything, then one for each window.
     pub fn pools(&self) -> Vec<PoolCost> {
         let mut pools = vec![PoolCost { window: None, page_bytes: 0 }];
         for attention in
             self.layers.iter().map(|layer| &layer.attention).filter(|attention| attention.owns_cache())
         {
-            let page_bytes = 2 * attention.heads.key_width() * CACHE_ELEMENT_BYTES * PAGE_TOKENS;
+            let page_bytes = attention.page_bytes();
             match pools.iter_mut().find(|pool| pool.window == attention.window) {
                 Some(pool) => pool.page_bytes += page_bytes,
                 None => pools.push(PoolCost { window: attention.window, page_bytes }),

@@ -4,18 +4,30 @@ mod config;
 mod decoder;
 mod description;
 mod families;
+#[cfg(feature = "cuda")]
+mod generated;
 mod loading;
 mod rope;
+#[cfg(feature = "cuda")]
+mod shapes;
+mod stage;
 #[cfg(test)]
 mod tests;
+mod turns;
 mod weights;
 
 use anyhow::{Context, Result};
 
 use crate::hub::ModelFiles;
 pub use decoder::Decoder;
-pub use description::Description;
+pub use description::{Description, SelfAttention};
+#[cfg(test)]
+pub use families::describe as describe_config;
+#[cfg(feature = "cuda")]
+pub use generated::generate;
 pub use loading::StoredModel;
+#[cfg(feature = "cuda")]
+pub use shapes::shapes;
 
 /// Changes whenever equal inputs may give other bits, so that a resumed run never mixes them.
 pub const ARITHMETIC_VERSION: u32 = 2;

@@ -127,6 +127,29 @@ fn tiny_models_agree_on_every_backend() {
     }
 }
 
+#[test]
+#[cfg(feature = "cuda")]
+#[ignore = "needs a GPU, or the stand-in of scripts/cuda-test.sh"]
+fn tiny_models_agree_on_every_cuda_route() {
+    use ibb_kernels::cuda::{Cuda, Operation, Routes};
+
+    for name in TINY_MODELS {
+        let (model, expected) =
+            (super::open(&tiny_files(name)).unwrap(), Expected::load(&format!("tiny/{name}")));
+        for (rank, exact) in [(0, false), (0, true), (1, false), (2, false), (3, false)] {
+            let routes = Operation::ALL.into_iter().fold(Routes::PORTABLE, |routes, operation| {
+                // The last but one is the plain route, for every operation.
+                let all = operation.routes();
+                routes.with(operation, all[(rank + all.len()).saturating_sub(4)])
+            });
+            let errors = expected.errors(Cuda::new(0, routes, exact).unwrap(), &model);
+            let (median, tolerance) = (errors[errors.len() / 2], expected.bf16_error.unwrap().min(0.12));
+            println!("{name} {routes:?}: {median}, at worst {:?}", errors.last());
+            assert!(median < tolerance, "{name} is off by {median} on {routes:?}");
+        }
+    }
+}
+
 fn assert_real_model_agrees(id: &str) {
     let model = super::open(&ModelFiles::locate(id).unwrap()).unwrap();
     let expected = Expected::load(&format!("real/{}", id.split_once('/').unwrap().1));

@@ -1,5 +1,7 @@
-//! Which tensors a description needs, by name and shape. The list is walked twice: to check a
-//! checkpoint before a run starts, and to load it.
+//! Which tensors a description needs, by name and shape. The same walk checks a checkpoint
+//! before a run starts, and loads it.
+
+use std::ops::Range;
 
 use anyhow::Result;
 
@@ -13,8 +15,22 @@ pub trait Parts {
     type Experts;
 }
 
+/// For a walk that only looks.
+pub struct Nothing;
+
+impl Parts for Nothing {
+    type Matrix = ();
+    type GatedMatrix = ();
+    type Norm = ();
+    type Experts = ();
+}
+
 /// Names are relative to the decoder's prefix, except for [`HEAD`].
 pub trait Source<P: Parts> {
+    /// A matrix whose rows are looked up.
+    fn table(&mut self, name: &str, rows: usize, width: usize) -> Result<P::Matrix> {
+        self.matrix(&[(name.to_owned(), rows)], width)
+    }
     /// The named matrices, each with its number of rows, stacked into one.
     fn matrix(&mut self, parts: &[(String, usize)], inputs: usize) -> Result<P::Matrix>;
     /// Likewise, for a gate's rows and then an up projection's.
@@ -36,12 +52,13 @@ pub struct ExpertTensors {
     pub chosen: usize,
 }
 
+/// Of some consecutive layers, with what precedes the model's first or follows its last.
 pub struct Weights<P: Parts> {
-    pub embedding: P::Matrix,
-    /// Absent when the embedding is the head too.
-    pub head: Option<P::Matrix>,
-    pub final_norm: P::Norm,
+    pub embedding: Option<P::Matrix>,
     pub layer_inputs: Option<LayerInputs<P>>,
+    pub final_norm: Option<P::Norm>,
+    /// Absent too when the embedding is here and serves as the head.
+    pub head: Option<P::Matrix>,
     pub layers: Vec<LayerWeights<P>>,
 }
 
@@ -85,28 +102,29 @@ pub struct InputGate<P: Parts> {
 }
 
 impl<P: Parts> Weights<P> {
-    pub fn read(model: &Description, source: &mut dyn Source<P>) -> Result<Self> {
+    pub fn read(model: &Description, layers: Range<usize>, source: &mut dyn Source<P>) -> Result<Self> {
+        let (is_first, is_last) = (layers.start == 0, layers.end == model.layers.len());
         let mut walk = Walk { model, source, scope: String::new() };
-        let layer_inputs = model.per_layer_input.map(|width| -> Result<_> {
+        let layer_inputs = model.per_layer_input.filter(|_| is_first).map(|width| -> Result<_> {
             let all_layers = width * model.layers.len();
             Ok(LayerInputs {
-                embedding: walk.linear("embed_tokens_per_layer", model.vocabulary, all_layers)?,
+                embedding: walk.source.table(
+                    "embed_tokens_per_layer.weight",
+                    model.vocabulary,
+                    all_layers,
+                )?,
                 projection: walk.linear("per_layer_model_projection", all_layers, model.hidden)?,
                 norm: walk.norm("per_layer_projection_norm", width)?,
             })
         });
-        let mut table = |name: &str| walk.source.matrix(&[(name.to_owned(), model.vocabulary)], model.hidden);
+        let mut table = |name: &str| walk.source.table(name, model.vocabulary, model.hidden);
+        let head = if model.tied_head { (!is_first).then_some(EMBEDDING) } else { Some(HEAD) };
         Ok(Self {
             layer_inputs: layer_inputs.transpose()?,
-            embedding: table(EMBEDDING)?,
-            head: (!model.tied_head).then(|| table(HEAD)).transpose()?,
-            final_norm: walk.norm("norm", model.hidden)?,
-            layers: model
-                .layers
-                .iter()
-                .enumerate()
-                .map(|(index, layer)| walk.layer(index, layer))
-                .collect::<Result<_>>()?,
+            embedding: is_first.then(|| table(EMBEDDING)).transpose()?,
+            head: head.filter(|_| is_last).map(table).transpose()?,
+            final_norm: walk.norm_if(is_last, "norm", model.hidden)?,
+            layers: layers.map(|index| walk.layer(index, &model.layers[index])).collect::<Result<_>>()?,
         })
     }
 }

@@ -1,33 +1,27 @@
-//! This machine's threads and memory, and engines sized to them.
+//! This machine's devices and memory, and engines sized to them.
 
-use std::sync::Arc;
+use std::ops::Range;
 
-use anyhow::{Context, Result, ensure};
-use ibb_kernels::{Cpu, Level, release_freed_memory};
-use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+use anyhow::{Context, Result, anyhow, ensure};
+use ibb_kernels::{OutOfMemory, release_freed_memory};
 
+use super::placement::{Fitting, Need};
 use super::settings::Resources;
 use super::sizing::Shape;
+use crate::devices::Devices;
 use crate::engine::{Engine, Plan};
-use crate::model::{Decoder, StoredModel};
-
-/// For activations, logits, tokenizers and the rest of the process.
-const OVERHEAD_BYTES: usize = 384 << 20;
-/// The share of the remaining memory that the KV budget takes by default.
-const DEFAULT_CACHE_SHARE: f64 = 0.8;
-/// Enough rows that reading the weights is a small part of a step, for up to eight threads.
-const BASE_STEP_ROWS: usize = 256;
+use crate::model::{Description, StoredModel};
+use crate::parallel::on_threads;
 
 pub struct Machine {
-    pub level: Level,
     pub threads: usize,
-    backend: Arc<Cpu>,
+    pub devices: Devices,
     resources: Resources,
-    free_bytes: usize,
 }
 
 /// How one model will use the machine.
 pub struct Allocation {
+    /// Each engine's.
     pub cache_bytes: usize,
     /// The most trials in play at once, on all engines together.
     pub concurrency: usize,
@@ -35,6 +29,8 @@ pub struct Allocation {
     pub engine_concurrency: usize,
     /// Each engine's.
     pub plan: Plan,
+    /// The layers on each of the devices that share one copy of the weights.
+    pub stages: Vec<Range<usize>>,
     /// Where one case's prompts leave the others'.
     pub common_prefix: usize,
 }
@@ -43,25 +39,6 @@ pub struct Allocation {
 pub struct Replica {
     pub devices: String,
     pub engine: Engine,
-}
-
-/// What the process can take without swapping or passing its control group's limit.
-fn free_memory() -> usize {
-    let mut system = System::new();
-    system.refresh_memory();
-    let own_group = sysinfo::get_current_pid().ok().and_then(|pid| {
-        system.refresh_processes_specifics(
-            ProcessesToUpdate::Some(&[pid]),
-            false,
-            ProcessRefreshKind::nothing(),
-        );
-        system.process(pid)?.cgroup_limits()
-    });
-    // A group's own figure for free memory counts the page cache as taken.
-    let in_group = own_group
-        .or_else(|| system.cgroup_limits())
-        .map(|group| group.total_memory.saturating_sub(group.rss));
-    system.available_memory().min(in_group.unwrap_or(u64::MAX)) as usize
 }
 
 /// Rounded up, in the form that `--memory` takes.
@@ -74,25 +51,27 @@ pub fn size_text(bytes: usize) -> String {
 }
 
 impl Machine {
-    pub fn new(resources: Resources) -> Result<Self> {
-        let level = Level::from_environment()?;
+    pub fn new(resources: &Resources, models: &[&Description]) -> Result<Self> {
         let threads =
             resources.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
-        Ok(Self {
-            level,
-            threads,
-            backend: Arc::new(Cpu::new(level, threads)?),
-            resources,
-            free_bytes: free_memory(),
-        })
+        let devices = Devices::open(&resources.devices, threads, models)?;
+        let count = devices.names.len();
+        if let Some(split) = resources.split {
+            ensure!(
+                split <= count,
+                "--split {split} needs that many devices, and there are {count}; lower it"
+            );
+        }
+        Ok(Self { threads, devices, resources: resources.clone() })
     }
 
     pub fn backend_name(&self) -> String {
-        format!("cpu {}", self.level.name())
+        self.devices.backend_name.clone()
     }
 
-    fn step_rows(&self) -> usize {
-        BASE_STEP_ROWS * self.threads.div_ceil(8).min(4)
+    /// The devices of each copy of the weights.
+    pub fn groups(&self, allocation: &Allocation) -> Vec<String> {
+        self.devices.names.chunks_exact(allocation.stages.len()).map(|group| group.join("+")).collect()
     }
 
     pub fn allocate(
@@ -101,40 +80,91 @@ impl Machine {
         model: &StoredModel,
         Shape { workload, common_prefix, .. }: Shape,
     ) -> Result<Allocation> {
-        let costs = model.description.pools();
-        let least = workload.least_bytes(&costs);
-        let spare = self.free_bytes.saturating_sub(model.weight_bytes + OVERHEAD_BYTES);
-        let cache_bytes =
-            self.resources.cache_bytes.unwrap_or(least.max((spare as f64 * DEFAULT_CACHE_SHARE) as usize));
-        ensure!(
-            cache_bytes <= spare,
-            "too little memory for {name}: it needs {} for weights, {} of KV cache and {} to work in, and {} is free; {}",
-            size_text(model.weight_bytes),
-            size_text(cache_bytes),
-            size_text(OVERHEAD_BYTES),
-            size_text(self.free_bytes),
-            if least <= spare { "lower --memory" } else { "free some, or choose a smaller model" }
-        );
-        let plan = workload.plan(&costs, cache_bytes).with_context(|| {
+        let Devices { names, profile, free_bytes, .. } = &self.devices;
+        let (&free_bytes, fullest) = free_bytes.iter().zip(names).min().context("there is no device")?;
+        let StoredModel { description, weight_bytes, layer_bytes, .. } = model;
+        let fitting = Fitting {
+            description,
+            weight_bytes: *weight_bytes,
+            layer_bytes,
+            workload,
+            profile: *profile,
+            free_bytes,
+        };
+        let (given, most_stages) = (self.resources.cache_bytes, description.cuts().len() + 1);
+
+        let stages = match self.resources.split {
+            Some(count) => fitting.stages(count, given),
+            None => fitting
+                .fewest_stages(names.len(), given)
+                .or_else(|| fitting.stages(names.len().min(most_stages), given)),
+        };
+        let stages = stages.with_context(|| {
+            format!("{name} can be split over {most_stages} devices at most; lower --split")
+        })?;
+        let cache_bytes = given.unwrap_or_else(|| fitting.default_budget(&stages));
+        if let Some(Need { weights, cache, work }) =
+            fitting.greatest_need(&stages, cache_bytes).filter(|need| need.total() > free_bytes)
+        {
+            let remedy = match (fitting.fits(&stages, 0), stages.len() < names.len().min(most_stages)) {
+                (true, _) => "lower --memory",
+                (false, true) => "raise --split",
+                (false, false) => "free some, use more devices, or choose a smaller model",
+            };
+            let split = if stages.len() > 1 {
+                format!(", split over {} devices", stages.len())
+            } else {
+                String::new()
+            };
+            let [weights, cache, work, free] = [weights, cache, work, free_bytes].map(size_text);
+            return Err(anyhow!(
+                "too little memory for {name}{split}: it needs {weights} for weights, {cache} of KV cache and {work} to work in, and {free} is free on {fullest}; {remedy}"
+            ));
+        }
+        let plan = workload.plan(&description.pools(), cache_bytes).with_context(|| {
             format!(
                 "too little memory for {name}: a conversation of {} tokens needs {} of KV cache; raise --memory to at least that",
                 workload.longest,
-                size_text(least)
+                size_text(fitting.least_budget())
             )
         })?;
-        // More trials than a step has rows would only wait.
-        let concurrency = self.resources.concurrency.unwrap_or(plan.conversations.min(self.step_rows()));
-        Ok(Allocation { cache_bytes, concurrency, engine_concurrency: concurrency, plan, common_prefix })
+
+        let (engines, fitting_one) =
+            (names.len() - names.len() % stages.len(), plan.conversations.min(profile.most_conversations));
+        let concurrency = self.resources.concurrency.unwrap_or(engines * fitting_one);
+        let engine_concurrency = concurrency.div_ceil(engines).max(fitting_one.min(concurrency));
+        Ok(Allocation { cache_bytes, concurrency, engine_concurrency, plan, stages, common_prefix })
     }
 
+    /// Leaves out, with a warning, the devices that fail while others load.
     pub fn replicas(&self, model: &StoredModel, allocation: &Allocation) -> Result<Vec<Replica>> {
-        Ok(vec![Replica { devices: "cpu".to_owned(), engine: self.engine(model, allocation)? }])
-    }
-
-    pub fn engine(&self, model: &StoredModel, allocation: &Allocation) -> Result<Engine> {
-        let pools = &allocation.plan.pools;
-        let decoder = Decoder::load(self.backend.clone(), model, pools)?;
+        let (Allocation { plan: Plan { pools, .. }, stages, .. }, groups) =
+            (allocation, self.groups(allocation));
+        let load = |index: usize| {
+            let decoders =
+                self.devices.load(index * stages.len(), stages, model, pools).map_err(|error| {
+                    let remedy =
+                        if error.is::<OutOfMemory>() { " (free its memory, or lower --memory)" } else { "" };
+                    error.context(format!("loading onto {} failed{remedy}", groups[index]))
+                })?;
+            let engine = |decoder| Engine::new(decoder, pools, self.devices.profile.step_rows);
+            Ok(decoders
+                .into_iter()
+                .map(|decoder| Replica { devices: groups[index].clone(), engine: engine(decoder) })
+                .collect())
+        };
+        let (mut replicas, mut errors) = (Vec::new(), Vec::<anyhow::Error>::new());
+        for loaded in on_threads(0..groups.len(), load) {
+            match loaded {
+                Ok::<Vec<_>, _>(loaded) => replicas.extend(loaded),
+                Err(error) => errors.push(error),
+            }
+        }
         release_freed_memory();
-        Ok(Engine::new(Box::new(decoder), pools, self.step_rows()))
+        if replicas.is_empty() {
+            return Err(errors.swap_remove(0));
+        }
+        errors.iter().for_each(|error| eprintln!("Warning: {error:#}. The other devices go on without it."));
+        Ok(replicas)
     }
 }

@@ -7,6 +7,7 @@ mod manifest;
 mod merge;
 mod participant;
 mod phases;
+mod placement;
 mod play;
 mod preflight;
 mod progress;
@@ -97,5 +98,15 @@ fn announce(setup: &Setup) {
         machine::size_text(setup.for_candidate.cache_bytes),
         setup.for_candidate.concurrency
     );
+    let (names, stages) = (&setup.machine.devices.names, setup.for_candidate.stages.len());
+    if names.len() > 1 {
+        let unused = &names[names.len() - names.len() % stages..];
+        let unused =
+            if unused.is_empty() { String::new() } else { format!("; left over: {}", unused.join(", ")) };
+        eprintln!(
+            "Copies of the candidate: {}{unused}",
+            setup.machine.groups(&setup.for_candidate).join(", ")
+        );
+    }
     setup.warnings.sentences().iter().for_each(|warning| eprintln!("Warning: {warning}"));
 }

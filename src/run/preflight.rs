@@ -100,7 +100,8 @@ impl<'a> Setup<'a> {
             playing.workload.longest = playing.workload.longest.max(judging.workload.longest);
             judging.workload = playing.workload;
         }
-        let machine = Machine::new(settings.resources)?;
+        let machine =
+            Machine::new(&settings.resources, &[&player.model.description, &judge.model.description])?;
         let for_candidate = machine.allocate(&player.files.name, &player.model, playing);
         let for_judge = machine.allocate(&judge.files.name, &judge.model, judging);
         let least = |participant: &Participant, shape: Shape| {
@@ -119,7 +120,7 @@ impl<'a> Setup<'a> {
                 "Note: a reply of the full --max-tokens may not fit in the KV budget; its trial would be left unscored."
             );
         }
-        let warnings = Warnings::new(settings, player, playing.oversized);
+        let warnings = Warnings::new(settings, player, playing.oversized, &machine);
         Ok(Self { settings, inputs, machine, candidate, examiner, for_candidate, for_judge, warnings })
     }
 }

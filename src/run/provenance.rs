@@ -92,6 +92,8 @@ impl Setup<'_> {
             "play" => joined(&[&settings.generation.to_value(), &playing, &inputs.candidate.identity]),
             "score" => joined(&[&judging, &inputs.judge().identity]),
             "backend" => self.machine.backend_name(),
+            "devices" => self.machine.groups(&self.for_candidate),
+            "exact" => settings.resources.devices.exact,
             "threads" => self.machine.threads,
             "concurrency" => self.for_candidate.concurrency,
             "kv_budget_bytes" => self.for_candidate.cache_bytes,

@@ -94,7 +94,7 @@ pub fn replay_requests(file: &Path, model_name: &str, resources: Resources) -> R
         format!("{} is not a file of requests; let scripts/peer-bench write it", file.display())
     })?;
     let stored = model::open(&ModelFiles::locate(model_name)?)?;
-    let machine = Machine::new(resources)?;
+    let machine = Machine::new(&resources, &[&stored.description])?;
     let allocation = machine.allocate(model_name, &stored, requests.shape())?;
     let mut replicas = machine.replicas(&stored, &allocation)?;
 

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use ibb_kernels::Sampling;
 
 use super::shard::Shard;
+use crate::devices::DeviceChoice;
 use crate::pyjson::{Value, object};
 
 pub const MAX_PASSES: u16 = 1000;
@@ -47,9 +48,12 @@ pub struct Generation {
     pub seed: u64,
 }
 
-/// These change how long a run takes, and never its results.
-#[derive(Clone, Copy)]
+/// On one backend, these change how long a run takes and not its results; on a GPU, only with `exact`.
+#[derive(Clone, Default)]
 pub struct Resources {
+    pub devices: DeviceChoice,
+    /// How many devices share one copy of a model.
+    pub split: Option<usize>,
     pub threads: Option<usize>,
     pub concurrency: Option<usize>,
     pub cache_bytes: Option<usize>,

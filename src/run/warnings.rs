@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::machine::Machine;
 use super::participant::Participant;
 use super::settings::Settings;
 use crate::pyjson::{self, Value};
@@ -15,10 +16,17 @@ pub struct Warnings {
     context: usize,
     /// Cases whose first prompt leaves no room in the context.
     pub oversized_cases: usize,
+    /// A sentence for each kernel that failed its self-test.
+    pub fall_backs: Vec<String>,
 }
 
 impl Warnings {
-    pub fn new(settings: &Settings, candidate: &Participant, oversized_cases: usize) -> Self {
+    pub fn new(
+        settings: &Settings,
+        candidate: &Participant,
+        oversized_cases: usize,
+        machine: &Machine,
+    ) -> Self {
         let generation = settings.generation;
         // The likeliest token has at least an even share of the probability.
         let keeps_one_token = generation.top_p * candidate.model.description.vocabulary as f64 <= 1.0;
@@ -28,6 +36,7 @@ impl Warnings {
             calls_in_content: candidate.chat.habits.drops_calls,
             context: candidate.limits.context,
             oversized_cases,
+            fall_backs: machine.devices.fall_backs.clone(),
         }
     }
 
@@ -58,6 +67,11 @@ impl Warnings {
                 ),
             ),
         ];
-        warnings.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text).collect()
+        warnings
+            .into_iter()
+            .filter(|(applies, _)| *applies)
+            .map(|(_, text)| text)
+            .chain(self.fall_backs.clone())
+            .collect()
     }
 }

@@ -27,9 +27,9 @@ mod x86;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use anyhow::{Result, ensure};
-use candle_core::{DType, Tensor};
+use candle_core::{DType, Device, Tensor};
 
-use crate::{Activation, Attention, Backend, Draw, Experts, HeadTransform, Heads, Norm, PoolBatch, Row};
+use crate::{Activation, Backend, Draw, Experts, HeadTransform, Heads, Norm, Step};
 use buffer::Rows;
 use cache::Cache;
 pub use ceilings::Ceilings;
@@ -71,6 +71,8 @@ impl Backend for Cpu {
     type GatedMatrix = GatedMatrix;
     type Vector = Vec<f32>;
     type Cache = Cache;
+    type Mixture = Experts<Self>;
+    type Plan = ();
 
     fn matrix(&self, weights: &Tensor) -> Result<Matrix> {
         with_isa!(self.level, isa => Matrix::pack(isa, &self.crew, weights))
@@ -82,6 +84,10 @@ impl Backend for Cpu {
 
     fn vector(&self, values: &Tensor) -> Result<Vec<f32>> {
         Ok(values.to_dtype(DType::F32)?.to_vec1()?)
+    }
+
+    fn mixture(&self, experts: Experts<Self>) -> Result<Experts<Self>> {
+        Ok(experts)
     }
 
     fn cache(&self, heads: Heads, pages: usize) -> Result<Cache> {
@@ -96,20 +102,20 @@ impl Backend for Cpu {
         Ok(Operand::default())
     }
 
-    fn upload(&self, values: &Tensor) -> Result<Rows> {
+    fn write(&self, values: &Tensor, out: &mut Rows) -> Result<()> {
         let (count, width) = values.dims2()?;
-        let values: Vec<Vec<f32>> = values.to_dtype(DType::F32)?.to_vec2()?;
-        let mut rows = Rows::default();
-        rows.reshape(count, width);
-        rows.update(&self.crew, &|index, row| row.copy_from_slice(&values[index]));
-        Ok(rows)
+        let values: Vec<f32> = values.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?;
+        out.reshape(count, width);
+        out.update(&self.crew, &|index, row| row.copy_from_slice(&values[index * width..][..width]));
+        Ok(())
     }
 
-    fn download(&self, x: &Rows) -> Result<Vec<Vec<f32>>> {
-        Ok(x.iter().map(<[f32]>::to_vec).collect())
+    fn download(&self, x: &Rows) -> Result<Tensor> {
+        Ok(Tensor::from_vec(x.iter().collect::<Vec<_>>().concat(), (x.iter().count(), ()), &Device::Cpu)?)
     }
 
-    fn embed(&self, table: &Matrix, rows: &[Row], scale: f32, out: &mut Rows) -> Result<()> {
+    fn embed(&self, table: &Matrix, step: &Step<Self>, scale: f32, out: &mut Rows) -> Result<()> {
+        let rows = &step.batch.rows;
         ensure!(
             rows.iter().all(|row| (row.token as usize) < table.outputs),
             "a token lies outside the model's {} embeddings",
@@ -175,12 +181,13 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn select(&self, x: &Rows, indices: &[u32], out: &mut Rows) -> Result<()> {
-        rowwise::select(&self.crew, x, indices, out);
+    fn select(&self, x: &Rows, step: &Step<Self>, out: &mut Rows) -> Result<()> {
+        rowwise::select(&self.crew, x, &step.batch.sampled, out);
         Ok(())
     }
 
-    fn angles(&self, frequencies: &Vec<f32>, rows: &[Row], out: &mut Rows) -> Result<()> {
+    fn angles(&self, frequencies: &Vec<f32>, step: &Step<Self>, out: &mut Rows) -> Result<()> {
+        let rows = &step.batch.rows;
         out.reshape(rows.len(), 2 * frequencies.len());
         out.update(&self.crew, &|index, row| {
             let (cosines, sines) = row.split_at_mut(frequencies.len());
@@ -196,14 +203,21 @@ impl Backend for Cpu {
         &self,
         qkv: &mut Rows,
         transform: &HeadTransform<Self>,
-        store: Option<(&mut Cache, &PoolBatch)>,
+        store: Option<(&mut Cache, &Step<Self>, usize)>,
     ) -> Result<()> {
+        let store = store.map(|(cache, step, pool)| (cache, &step.batch.pools[pool]));
         with_isa!(self.level, isa => heads::rope_and_store(isa, &self.crew, qkv, transform, store));
         Ok(())
     }
 
-    fn attend(&self, qkv: &Rows, cache: &Cache, attention: &Attention, out: &mut Operand) -> Result<()> {
-        let partials = &mut self.workspace().partial_attention;
+    fn attend(
+        &self,
+        qkv: &Rows,
+        cache: &Cache,
+        (step, index): (&Step<Self>, usize),
+        out: &mut Operand,
+    ) -> Result<()> {
+        let (attention, partials) = (&step.attentions[index], &mut self.workspace().partial_attention);
         with_isa!(self.level, isa => attention::attend(isa, &self.crew, (qkv, cache), attention, partials, out));
         Ok(())
     }

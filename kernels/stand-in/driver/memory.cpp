@@ -93,9 +93,10 @@ void stand_in::require_own_if_pointer(const Context& context, const char* kernel
 
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
     return entry_point([&] {
-        const Context& context = current_context();
+        Context& context = current_context();
         *total = context.settings.memory;
         *free = *total - std::min(*total, context.used_memory + context.pooled_memory);
+        if (auto left = settings().memory_left; left && *free > *left) context.used_memory += *free - *left;
     });
 }
 

@@ -76,6 +76,7 @@ Settings read_settings() {
     if (rounding.value == "row-index") read.rounding = Rounding::ByRowIndex;
     else if (rounding.value == "row-count") read.rounding = Rounding::ByRowCount;
     else if (!rounding.value.empty()) rounding.reject();
+    if (Variable left("LEFT"); !left.value.empty()) read.memory_left = left.number();
     read.seed = Variable("SEED", "0").number();
     read.kernels = Variable("KERNELS").value;
     read.log = Variable("LOG").value;

@@ -20,6 +20,8 @@ enum class Rounding { Steady, ByRowIndex, ByRowCount };
 
 struct Settings {
     std::vector<DeviceSettings> devices;
+    /// What another program leaves of a device, once this one has asked how much is free.
+    std::optional<uint64_t> memory_left;
     int driver_version;
     std::vector<std::pair<std::string, Sabotage>> sabotaged_prefixes;
     Rounding rounding;

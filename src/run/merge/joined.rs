@@ -1,6 +1,7 @@
 //! The cases and the `run.json` of the whole run, from those of all its shards, in their order.
 
 use anyhow::{Result, ensure};
+use indexmap::IndexSet;
 
 use super::part::{Part, names};
 use crate::pyjson::{self, Value};
@@ -43,6 +44,11 @@ fn own_keys(parts: &[Part]) -> Value {
     suite.set("scope", &first.record.merged_scope);
     let mut warnings = Warnings::of_run(first.meta());
     warnings.oversized_cases = metas().map(|meta| Warnings::of_run(meta).oversized_cases).sum();
+    warnings.fall_backs = metas()
+        .flat_map(|meta| Warnings::of_run(meta).fall_backs)
+        .collect::<IndexSet<_>>()
+        .into_iter()
+        .collect();
     // One judge may answer differently on another backend, and is only as reliable as on its worst.
     let probes = metas().filter_map(ProbeResult::of_run).min_by_key(|probes| probes.right);
     let throughput = metas().map(Throughput::of_run).fold(Throughput::default(), |sum, one| Throughput {

@@ -163,7 +163,14 @@ impl Observer for Record {
 
 fn allocation((concurrency, engine_concurrency): (usize, usize)) -> Allocation {
     let plan = Plan { pools: POOLS.to_vec(), conversations: engine_concurrency };
-    Allocation { cache_bytes: 0, concurrency, engine_concurrency, plan, common_prefix: 70 }
+    Allocation {
+        cache_bytes: 0,
+        concurrency,
+        engine_concurrency,
+        plan,
+        stages: Vec::new(),
+        common_prefix: 70,
+    }
 }
 
 impl Record {

@@ -1,0 +1,122 @@
+//! Launches of the attention kernels.
+
+use std::f32::consts::LOG2_E;
+
+use anyhow::{Context, Result, ensure};
+
+use super::buffer::{Address, Buffer};
+use super::gpu::{Gpu, Kernel};
+use super::grid::{CHUNK, Operand, Rows};
+use super::heads::{Cache, check_cache};
+use super::tiling::Tiling;
+use super::{Cuda, Route};
+use crate::{Attention, Heads, Step};
+
+const THREADS: u32 = 128;
+/// About as many as fit a multiprocessor's registers and shared memory.
+const BLOCKS_A_MULTIPROCESSOR: usize = 3;
+/// One for each warp of the plain kernel.
+const PLAIN_VECTORS: usize = 4;
+
+/// The tensor-core kernels: the name, the largest head, and the query vectors and keys in shared memory.
+const TENSOR_KERNELS: [(&str, usize, usize, usize); 5] = [
+    ("attend_tensor_32", 32, 64, 64),
+    ("attend_tensor_64", 64, 64, 64),
+    ("attend_tensor_128", 128, 64, 64),
+    ("attend_tensor_256", 256, 64, 32),
+    ("attend_tensor_512", 512, 32, 32),
+];
+
+/// The kernel, and the most rows in a tile of it.
+fn choose(route: Route, heads: Heads) -> Result<(Kernel, usize)> {
+    let fitting = TENSOR_KERNELS.into_iter().find(|&(_, size, ..)| heads.size <= size);
+    let (name, size, vectors, keys) =
+        fitting.with_context(|| format!("no kernel takes a head of {}", heads.size))?;
+    if route == Route::Plain {
+        return Ok((Kernel::new("attend_plain", THREADS), PLAIN_VECTORS.div_ceil(heads.group())));
+    }
+    ensure!(heads.group() <= vectors, "{} query heads a key head do not fit a tile", heads.group());
+    let shared_bytes = (vectors + 2 * keys) * size * size_of::<u16>();
+    Ok((Kernel::new(name, THREADS).sharing(shared_bytes), vectors / heads.group()))
+}
+
+pub fn tile(cuda: &Cuda, route: Route, attention: &Attention) -> Result<Tiling> {
+    if route == Route::Portable {
+        return Ok(Tiling::default());
+    }
+    let wanted = (cuda.gpu.multiprocessors * BLOCKS_A_MULTIPROCESSOR).div_ceil(attention.heads.key_value);
+    Ok(Tiling::new(attention, choose(route, attention.heads)?.1, (!cuda.exact).then_some(wanted)))
+}
+
+#[repr(C)]
+struct AttentionArgs {
+    qkv: Address,
+    cache: Address,
+    positions: Address,
+    pieces: Address,
+    visits: Address,
+    out: Address,
+    partials: Address,
+    qkv_width: u32,
+    key_heads: u32,
+    group: u32,
+    size: u32,
+    window: u32,
+    scale: f32,
+}
+
+#[repr(C)]
+struct MergeArgs {
+    partials: Address,
+    merges: Address,
+    out: Address,
+    heads: u32,
+    size: u32,
+}
+
+pub fn attend(
+    (gpu, route): (&Gpu, Route),
+    (qkv, cache): (&Rows, &Cache),
+    (Step { attentions, plan, .. }, index): (&Step<Cuda>, usize),
+    partials: &mut Buffer<f32>,
+    out: &mut Operand,
+) -> Result<()> {
+    let (Attention { heads, scale, window, .. }, planned) = (attentions[index], plan.attentions[index]);
+    check_cache(cache, heads, planned.pages)?;
+    let has_queries = qkv.count == planned.positions.count && qkv.width >= heads.query_width();
+    ensure!(
+        has_queries && qkv.width.is_multiple_of(CHUNK),
+        "the queries are not those that were planned for"
+    );
+    out.reshape(gpu, qkv.count, heads.query_width())?;
+    if planned.partial_rows > 0 {
+        partials.reserve(gpu, planned.partial_rows.next_power_of_two() * heads.query * (heads.size + 2))?;
+    }
+    let args = AttentionArgs {
+        qkv: qkv.address(),
+        cache: cache.address(),
+        positions: plan.address(planned.positions),
+        pieces: plan.address(planned.pieces),
+        visits: plan.address(planned.visits),
+        out: out.address(),
+        partials: partials.address(),
+        qkv_width: qkv.width as u32,
+        key_heads: heads.key_value as u32,
+        group: heads.group() as u32,
+        size: heads.size as u32,
+        window: window.and_then(|window| window.try_into().ok()).unwrap_or(u32::MAX),
+        scale: scale * LOG2_E,
+    };
+    // SAFETY: the tiling was made for these rows and this kernel, and the cache has its pages.
+    unsafe { gpu.launch(choose(route, heads)?.0, [planned.pieces.count * heads.key_value, 1], args) }?;
+
+    let args = MergeArgs {
+        partials: partials.address(),
+        merges: plan.address(planned.merges),
+        out: out.address(),
+        heads: heads.query as u32,
+        size: heads.size as u32,
+    };
+    // SAFETY: the merges name partial results that the launch above writes, and rows of `out`.
+    unsafe { gpu.launch(Kernel::new("merge_attention", THREADS), [planned.merges.count, heads.query], args) }
+}

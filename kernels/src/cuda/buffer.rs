@@ -1,0 +1,113 @@
+//! Device memory, which our kernels reach by its address and the fall-backs as a tensor.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+use candle_core::cuda::CudaDType;
+use candle_core::cuda::cudarc::driver::{DevicePtr, DeviceRepr, ValidAsZeroBits, result};
+use candle_core::op::BackpropOp;
+use candle_core::{CudaStorage, Device, Storage, Tensor, WithDType};
+
+use super::gpu::{Gpu, driver_error};
+
+/// A kernel's pointer; zero is null.
+pub type Address = u64;
+
+pub trait Element: WithDType + CudaDType + DeviceRepr + ValidAsZeroBits {}
+
+impl<T: WithDType + CudaDType + DeviceRepr + ValidAsZeroBits> Element for T {}
+
+/// A clone is the same memory.
+#[derive(Clone)]
+pub struct Buffer<T> {
+    /// Flat, and absent while empty.
+    tensor: Option<Tensor>,
+    address: Address,
+    element: PhantomData<T>,
+}
+
+impl<T> Default for Buffer<T> {
+    fn default() -> Self {
+        Self { tensor: None, address: 0, element: PhantomData }
+    }
+}
+
+impl<T> Drop for Buffer<T> {
+    fn drop(&mut self) {
+        // cudarc frees in whatever context the thread has. A failed device will say so again.
+        if let Some(Device::Cuda(device)) = self.tensor.as_ref().map(Tensor::device) {
+            device.cuda_stream().context().bind_to_thread().ok();
+        }
+    }
+}
+
+impl<T: Element> Buffer<T> {
+    fn allocate(gpu: &Gpu, length: usize, zeroed: bool) -> Result<Self> {
+        let (stream, length) = (&gpu.stream, length.max(1));
+        // SAFETY: any bits are a value of these types.
+        let slice = if zeroed { stream.alloc_zeros::<T>(length) } else { unsafe { stream.alloc(length) } };
+        let slice = slice.map_err(driver_error)?;
+        let address = slice.device_ptr(stream).0;
+        let storage = Storage::Cuda(CudaStorage::wrap_cuda_slice(slice, gpu.device.clone()));
+        let tensor = Tensor::from_storage(storage, length, BackpropOp::none(), false);
+        Ok(Self { tensor: Some(tensor), address, element: PhantomData })
+    }
+
+    pub fn zeros(gpu: &Gpu, length: usize) -> Result<Self> {
+        Self::allocate(gpu, length, true)
+    }
+
+    pub fn of(gpu: &Gpu, values: &[T]) -> Result<Self> {
+        let mut buffer = Self::allocate(gpu, values.len(), false)?;
+        buffer.write(gpu, 0, values).map(|()| buffer)
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.tensor.as_ref().map_or(0, Tensor::elem_count)
+    }
+
+    pub fn address(&self) -> Address {
+        self.address
+    }
+
+    pub fn address_of(&self, index: usize) -> Address {
+        self.address + (index * size_of::<T>()) as Address
+    }
+
+    /// Makes room, and loses the contents if that takes a new allocation.
+    pub fn reserve(&mut self, gpu: &Gpu, length: usize) -> Result<()> {
+        if length > self.capacity() {
+            *self = Self::default();
+            *self = Self::allocate(gpu, length, false)?;
+        }
+        Ok(())
+    }
+
+    pub fn write(&mut self, gpu: &Gpu, start: usize, values: &[T]) -> Result<()> {
+        ensure!(start + values.len() <= self.capacity(), "a write passes the end of its buffer");
+        gpu.bind()?;
+        // SAFETY: the range is inside the buffer. The driver has taken its copy of pageable memory
+        // by the time that it returns.
+        unsafe { result::memcpy_htod_async(self.address_of(start), values, gpu.stream.cu_stream()) }
+            .map_err(driver_error)
+    }
+
+    /// Waits for all earlier work.
+    pub fn read(&self, gpu: &Gpu, range: Range<usize>) -> Result<Vec<T>> {
+        ensure!(range.end <= self.capacity(), "a read passes the end of its buffer");
+        let mut values = vec![T::zero(); range.len()];
+        gpu.bind()?;
+        // SAFETY: the range is inside the buffer, and `values` outlives the wait.
+        unsafe {
+            result::memcpy_dtoh_async(&mut values, self.address_of(range.start), gpu.stream.cu_stream())
+        }
+        .map_err(driver_error)?;
+        gpu.wait().map(|()| values)
+    }
+
+    /// The first `length` values, not copied.
+    pub fn view(&self, length: usize) -> Result<Tensor> {
+        Ok(self.tensor.as_ref().context("a buffer is read before it is written")?.narrow(0, 0, length)?)
+    }
+}

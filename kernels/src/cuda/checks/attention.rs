@@ -1,0 +1,121 @@
+//! The cases for rope with the cache's writes, and for attention.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use candle_core::Tensor;
+
+use super::probe::{Probe, skipped_rows};
+use super::rowwise::norm;
+use super::{ROWS, part, random};
+use crate::{Attention, Batch, HeadTransform, Heads, PAGE_TOKENS, PageCopy, PoolBatch, Row, SlotWrite};
+
+/// Scores of this spread put most of a row's weight on a few keys, so that one wrong key shows.
+const SCORE_SPREAD: f32 = 3.0;
+/// Of `random`'s values.
+const VARIANCE: f32 = 4.0 / 3.0;
+const DEEPEST_WINDOW: usize = 4096;
+
+fn first_page(far: bool, heads: Heads) -> usize {
+    skipped_rows(far, 2 * heads.key_width() * PAGE_TOKENS)
+}
+
+pub fn rope<B: Probe>(
+    backend: &B,
+    (heads, _): (Heads, Option<usize>),
+    far: bool,
+) -> Result<impl Fn(&Range<usize>) -> Result<Vec<Tensor>>> {
+    let (count, first) = (12, first_page(far, heads) as u32);
+    let rows = (0..count).map(|row| Row { token: 0, position: row * row * 500, table: 0 }).collect();
+    // Some rows have no write, and the second copy reads what the first and a write have stored.
+    let write = |row: u32| SlotWrite { row, page: first + (58 + row) / 64, slot: (58 + row) % 64 };
+    let copy = |from: u32, to: u32, slots| PageCopy { from: first + from, to: first + to, slots };
+    let pool = PoolBatch {
+        tables: Vec::new(),
+        writes: (0..count).filter(|row| row % 5 != 2).map(write).collect(),
+        copies: vec![copy(0, 1, 20..64), copy(1, 2, 3..62)],
+    };
+    let batch = Batch { rows, sampled: Vec::new(), pools: vec![PoolBatch::default(), pool] };
+    let norms = [norm(backend, 3, heads.size)?, norm(backend, 4, heads.size)?, norm(backend, 5, heads.size)?];
+    Ok(move |_: &Range<usize>| {
+        let (mut plan, mut angles, mut results) = (B::Plan::default(), backend.empty()?, Vec::new());
+        let step = backend.begin(&batch, &[], &mut plan)?;
+        backend.angles(
+            &backend.vector(&random(2, 1, heads.size / 2)?.flatten_all()?)?,
+            &step,
+            &mut angles,
+        )?;
+        let [query_norm, key_norm, value_norm] = norms.each_ref().map(Some);
+        let full = HeadTransform { heads, query_norm, key_norm, value_norm, angles: Some(&angles) };
+        let bare = HeadTransform { heads, query_norm: None, key_norm: None, value_norm: None, angles: None };
+        let first_slot = first as usize * PAGE_TOKENS;
+        let stored = random(6, 3 * PAGE_TOKENS, 2 * heads.key_width())?;
+        for transform in [&full, &bare] {
+            let mut cache = backend.cache_from(first_slot, &stored)?;
+            let mut qkv =
+                backend.upload(&random(1, count as usize, heads.query_width() + 2 * heads.key_width())?)?;
+            backend.rope_and_store(&mut qkv, transform, Some((&mut cache, &step, 1)))?;
+            results.push(backend.download(&qkv)?.narrow(1, 0, heads.query_width())?);
+            results.push(backend.cache_values(&cache, first_slot)?);
+        }
+        let mut queries = backend.upload(&random(7, count as usize, heads.query_width())?)?;
+        backend.rope_and_store(&mut queries, &full, None)?;
+        results.push(backend.download(&queries)?);
+        Ok(results)
+    })
+}
+
+/// One deep decode; the start of a prompt; the deep part of another; then a case's passes and a
+/// stranger. Returns the rows, their tables and the number of pages.
+fn mixed_step(window: Option<usize>, first_page: usize) -> (Vec<Row>, Vec<u32>, usize) {
+    let depth = 700 + window.unwrap_or(0).min(DEEPEST_WINDOW);
+    let (blocks, deep_prompt) = (depth / PAGE_TOKENS + 4, ROWS - 191);
+    // Each sequence's positions, and how many pages it has in common with the one before it.
+    let sequences = [
+        (depth + 100..depth + 101, 0),
+        (0..185, 0),
+        (depth - deep_prompt..depth, 1),
+        (depth + 3..depth + 4, blocks - 6),
+        (depth + 130..depth + 132, blocks - 6),
+        (depth - 1..depth, blocks - 5),
+        (63..64, 0),
+    ];
+    let (mut rows, mut tables, mut pages, mut used) = (Vec::new(), Vec::new(), Vec::new(), 0);
+    for (positions, common) in sequences {
+        pages.truncate(common);
+        let fresh = positions.end.div_ceil(PAGE_TOKENS) - common;
+        pages.extend((used..used + fresh).rev().map(|page| (first_page + page) as u32));
+        used += fresh;
+        let (table, first_row) = (tables.len(), rows.len());
+        rows.extend(positions.map(|position| Row {
+            token: 0,
+            position: position as u32,
+            table: table as u32,
+        }));
+        tables.extend(&pages);
+        // As the engine does, with pages that it has given back.
+        tables[table..][..rows[first_row].visible(window).start / PAGE_TOKENS].fill(u32::MAX);
+    }
+    (rows, tables, used)
+}
+
+pub fn attention<B: Probe>(
+    backend: &B,
+    (heads, window): (Heads, Option<usize>),
+    far: bool,
+) -> Result<impl Fn(&Range<usize>) -> Result<Vec<Tensor>>> {
+    let first_page = first_page(far, heads);
+    let (all_rows, tables, pages) = mixed_step(window, first_page);
+    let cache = backend
+        .cache_from(first_page * PAGE_TOKENS, &random(1, pages * PAGE_TOKENS, 2 * heads.key_width())?)?;
+    let qkv = random(2, ROWS, heads.query_width() + 2 * heads.key_width())?;
+    let scale = SCORE_SPREAD / VARIANCE / (heads.size as f32).sqrt();
+    Ok(move |rows: &Range<usize>| {
+        let batch = Batch { rows: all_rows[rows.clone()].to_vec(), ..Batch::default() };
+        let attentions = [Attention { heads, scale, window, rows: &batch.rows, tables: &tables }];
+        let (mut plan, mut out) = (B::Plan::default(), backend.empty_operand()?);
+        let step = backend.begin(&batch, &attentions, &mut plan)?;
+        backend.attend(&backend.upload(&part(&qkv, rows)?)?, &cache, (&step, 0), &mut out)?;
+        Ok(vec![backend.operand_values(&out)?])
+    })
+}

@@ -1,0 +1,67 @@
+//! The check of the draws.
+
+use anyhow::{Result, ensure};
+use candle_core::{Device, Tensor};
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use crate::cuda::Cuda;
+use crate::sampling::{NONE_ALLOWED, NOT_FINITE};
+use crate::{Backend, Draw, Portable, Sampling};
+
+/// A point this near to the edge between two tokens may round to either.
+const EDGE: f64 = 1e-5;
+const LIKELY_TOKENS: usize = 60;
+
+/// Temperature, top-p and top-k.
+const SETTINGS: [(f32, f32, Option<usize>); 8] = [
+    (0.0, 1.0, None),
+    (0.7, 1.0, None),
+    (3.0, 1.0, None),
+    (1e-30, 1.0, Some(1_000_000)),
+    (3.0, 1.0, Some(5)),
+    (3.0, 1.0, Some(100)),
+    (0.7, 0.6, None),
+    (3.0, 0.45, Some(20)),
+];
+
+pub fn check(cuda: &Cuda, host: &Portable, vocabulary: usize) -> Result<()> {
+    let mut rng = ChaCha8Rng::seed_from_u64(1);
+    // Shorter than the vocabulary, as a grammar's is where the model's is padded.
+    let mask: Vec<u32> = (0..vocabulary.div_ceil(36)).map(|_| rng.random::<u32>() | 1).collect();
+    let settings = SETTINGS.iter().flat_map(|setting| [(setting, None), (setting, Some(&mask[..]))]);
+    let draws: Vec<Draw> = settings
+        .map(|(&(temperature, top_p, top_k), allowed)| Draw {
+            sampling: Sampling { temperature, top_p, top_k },
+            uniform: rng.random_range(EDGE..1.0 - EDGE),
+            allowed,
+        })
+        .collect();
+    // A few likely tokens among many unlikely ones, with many ties.
+    let likely_share = (LIKELY_TOKENS as f64 / vocabulary as f64).min(0.5);
+    let mut logit =
+        || f32::from(rng.random::<u8>() % 16) / 4.0 - if rng.random_bool(likely_share) { 0.0 } else { 16.0 };
+    let logits = Tensor::from_iter((0..draws.len() * vocabulary).map(|_| logit()), &Device::Cpu)?;
+    let logits = logits.reshape((draws.len(), vocabulary))?;
+
+    let drawn = cuda.sample(&cuda.upload(&logits)?, &draws)?;
+    let [lowest, highest] = [-EDGE, EDGE].map(|shift| {
+        let shifted: Vec<Draw> =
+            draws.iter().map(|draw| Draw { uniform: draw.uniform + shift, ..*draw }).collect();
+        host.sample(&logits, &shifted)
+    });
+    for ((draw, token), (lowest, highest)) in draws.iter().zip(drawn).zip(lowest?.into_iter().zip(highest?)) {
+        ensure!(
+            (lowest..=highest).contains(&token),
+            "with {:?} it draws {token} and not {lowest}",
+            draw.sampling
+        );
+    }
+
+    for (logit, allowed, cause) in [(f32::NAN, None, NOT_FINITE), (1.0, Some(&[0][..]), NONE_ALLOWED)] {
+        let logits = cuda.upload(&Tensor::new(&[[0.0, logit]], &Device::Cpu)?)?;
+        let drawn = cuda.sample(&logits, &[Draw { allowed, ..draws[0] }]);
+        ensure!(drawn.is_err_and(|error| error.to_string() == cause), "it does not notice that {cause}");
+    }
+    Ok(())
+}

@@ -1,0 +1,154 @@
+//! A mixture of experts in six launches, whatever the number of experts and rows.
+
+use anyhow::{Result, ensure};
+
+use super::buffer::{Address, Buffer};
+use super::gpu::{Gpu, Kernel};
+use super::grid::{Operand, Rows};
+use super::products::{ProductArgs, SHARE_ROWS, Target};
+use super::rowwise::{ROW_THREADS, gate_halves, strips};
+use super::{Cuda, Route};
+use crate::Experts;
+
+const WARP: u32 = 32;
+const SORT_THREADS: u32 = 512;
+const PICK_WORDS: usize = 2;
+const SHARE_WORDS: usize = 3;
+
+pub struct Mixture {
+    pub experts: Experts<Cuda>,
+    /// Each expert's address, as two words.
+    gate_up: Buffer<u32>,
+    down: Buffer<u32>,
+    scales: Buffer<f32>,
+}
+
+impl Mixture {
+    pub fn new(gpu: &Gpu, experts: Experts<Cuda>) -> Result<Self> {
+        let Experts { gate_up, down, scales, chosen, .. } = &experts;
+        let alike = gate_up.iter().all(|gated| gated.matrix.shape() == gate_up[0].matrix.shape())
+            && down.iter().all(|matrix| matrix.shape() == down[0].shape());
+        let count = scales.len();
+        ensure!(alike && [gate_up.len(), down.len()] == [count; 2], "the experts differ in shape");
+        ensure!((1..=count).contains(chosen), "{chosen} of {count} experts cannot be chosen");
+        let table = |addresses: Vec<Address>| Buffer::of(gpu, bytemuck::cast_slice(&addresses));
+        Ok(Self {
+            gate_up: table(gate_up.iter().map(|gated| gated.matrix.address()).collect())?,
+            down: table(down.iter().map(|matrix| matrix.address()).collect())?,
+            scales: Buffer::of(gpu, scales)?,
+            experts,
+        })
+    }
+}
+
+/// Each of these has an entry or a row for every pick, but for the shares.
+#[derive(Default)]
+pub struct Workspace {
+    picks: Buffer<u32>,
+    order: Buffer<u32>,
+    shares: Buffer<u32>,
+    gate_up: Operand,
+    inner: Operand,
+    outputs: Rows,
+}
+
+#[repr(C)]
+struct RouteArgs {
+    router: Address,
+    scales: Address,
+    picks: Address,
+    experts: u32,
+    chosen: u32,
+}
+
+#[repr(C)]
+struct SortArgs {
+    picks: Address,
+    order: Address,
+    shares: Address,
+    count: u32,
+    experts: u32,
+    most_shares: u32,
+}
+
+#[repr(C)]
+struct MixArgs {
+    outputs: Address,
+    picks: Address,
+    out: Address,
+    chosen: u32,
+    width: u32,
+}
+
+impl Workspace {
+    /// Chooses and sorts the picks, and returns the most shares that they can make.
+    fn route(&mut self, gpu: &Gpu, router: &Rows, mixture: &Mixture) -> Result<usize> {
+        let (experts, chosen) = (mixture.experts.scales.len(), mixture.experts.chosen);
+        ensure!(router.width == experts, "the router does not fit its experts");
+        ensure!(chosen <= WARP as usize, "no kernel chooses {chosen} experts");
+        let count = router.count * chosen;
+        let most_shares = (count / SHARE_ROWS + experts).min(count);
+        self.picks.reserve(gpu, count.next_power_of_two() * PICK_WORDS)?;
+        self.order.reserve(gpu, count.next_power_of_two())?;
+        self.shares.reserve(gpu, most_shares.next_power_of_two() * SHARE_WORDS)?;
+
+        let (picks, order, shares) = (self.picks.address(), self.order.address(), self.shares.address());
+        let args = RouteArgs {
+            router: router.address(),
+            scales: mixture.scales.address(),
+            picks,
+            experts: experts as u32,
+            chosen: chosen as u32,
+        };
+        // SAFETY: a row has a logit and a scale for each expert, and room for its picks.
+        unsafe { gpu.launch(Kernel::new("route_rows", WARP), [router.count, 1], args) }?;
+
+        let args = SortArgs {
+            picks,
+            order,
+            shares,
+            count: count as u32,
+            experts: experts as u32,
+            most_shares: most_shares as u32,
+        };
+        let kernel = Kernel::new("sort_picks", SORT_THREADS).sharing(3 * experts * size_of::<u32>());
+        // SAFETY: every pick names an expert, and each expert leaves at most one share unfilled.
+        unsafe { gpu.launch(kernel, [1, 1], args) }.map(|()| most_shares)
+    }
+
+    pub fn mix(
+        &mut self,
+        (gpu, route): (&Gpu, Route),
+        (x, router): (&Operand, &Rows),
+        mixture: &Mixture,
+        out: &mut Rows,
+    ) -> Result<()> {
+        let Experts { gate_up, down, chosen, activation, .. } = &mixture.experts;
+        ensure!(router.count == x.count, "the router has other rows than the experts");
+        let most_shares = self.route(gpu, router, mixture)?;
+        let (order, shares) = (self.order.address(), self.shares.address());
+        let grouped = |mut args: ProductArgs, table: &Buffer<u32>| {
+            (args.matrix, args.matrices, args.order, args.shares) = (0, table.address(), order, shares);
+            // SAFETY: `route` wrote the order and the shares, and the table's matrices have one shape.
+            unsafe { args.launch(gpu, route, most_shares) }
+        };
+        let target = Target::Operand(&mut self.gate_up);
+        grouped(ProductArgs::new(gpu, x, *chosen, &gate_up[0].matrix, target)?, &mixture.gate_up)?;
+        gate_halves(gpu, &self.gate_up, gate_up[0].width, *activation, &mut self.inner)?;
+        grouped(
+            ProductArgs::new(gpu, &self.inner, 1, &down[0], Target::Rows(&mut self.outputs))?,
+            &mixture.down,
+        )?;
+
+        out.reshape(gpu, x.count, self.outputs.width)?;
+        let args = MixArgs {
+            outputs: self.outputs.address(),
+            picks: self.picks.address(),
+            out: out.address(),
+            chosen: *chosen as u32,
+            width: out.width as u32,
+        };
+        // SAFETY: each row of `out` has `chosen` picks, and each pick a row of outputs.
+        unsafe { gpu.launch(Kernel::new("mix_experts", ROW_THREADS), strips(out.count, out.width), args) }
+    }
+}

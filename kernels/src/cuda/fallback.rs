@@ -1,0 +1,197 @@
+//! The portable route: `Portable`'s operations on views of this backend's buffers.
+
+use anyhow::{Result, ensure};
+use candle_core::{DType, Device, Tensor};
+
+use super::Cuda;
+use super::buffer::{Buffer, Element};
+use super::gpu::Gpu;
+use super::grid::{Grid, Matrix, Operand, Rows};
+use super::heads::Cache;
+use super::products::Target;
+use super::rowwise::Update;
+use crate::{Activation, Backend, Draw, Experts, HeadTransform, Norm, OutOfMemory, Portable, Step};
+
+pub struct Fallback<'a> {
+    gpu: &'a Gpu,
+    portable: Portable,
+}
+
+/// candle's kernels count in 32 bits, and would look up the wrong row without a word.
+pub const MOST_LOOKED_UP: usize = u32::MAX as usize;
+
+fn look_up(table: &Matrix, what: &str) -> Result<Tensor> {
+    let view = table.view()?;
+    ensure!(view.elem_count() <= MOST_LOOKED_UP, "the portable route cannot read 2^32 values of {what}");
+    Ok(view)
+}
+
+fn vector(values: &Buffer<f32>) -> Result<Tensor> {
+    values.view(values.capacity())
+}
+
+fn norm(norm: Option<&Norm<Cuda>>) -> Result<Option<Norm<Portable>>> {
+    let viewed = |&Norm { ref weight, width, epsilon }: &Norm<Cuda>| {
+        Ok(Norm { weight: vector(weight)?, width, epsilon })
+    };
+    norm.map(viewed).transpose()
+}
+
+fn host_step<'a>(step: &Step<'a, Cuda>) -> Step<'a, Portable> {
+    Step { batch: step.batch, attentions: step.attentions, plan: &() }
+}
+
+impl<'a> Fallback<'a> {
+    pub fn run<T>(gpu: &'a Gpu, operation: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        // candle calls cuBLAS in whatever context the thread has.
+        gpu.bind()?;
+        operation(&Self { gpu, portable: Portable::new(Device::Cuda(gpu.device.clone())) }).map_err(|error| {
+            // candle boxes the driver's errors, and may wrap them again.
+            let text = format!("{error:?}");
+            let is_full =
+                text.contains("CUDA_ERROR_OUT_OF_MEMORY") || text.contains("CUBLAS_STATUS_ALLOC_FAILED");
+            if is_full { OutOfMemory.into() } else { error }
+        })
+    }
+
+    fn produce<T: Element>(
+        &self,
+        out: &mut Grid<T>,
+        make: impl FnOnce(&mut Tensor) -> Result<()>,
+    ) -> Result<()> {
+        let mut made = Tensor::zeros((), DType::F32, &Device::Cpu)?;
+        make(&mut made)?;
+        out.assign(self.gpu, &made)
+    }
+
+    fn update(&self, x: &mut Rows, change: impl FnOnce(&mut Tensor) -> Result<()>) -> Result<()> {
+        let mut view = x.view()?;
+        change(&mut view)?;
+        x.assign(self.gpu, &view)
+    }
+
+    pub fn multiply(&self, x: &Operand, weights: &Matrix, target: Target) -> Result<()> {
+        let (x, weights) = (x.view()?, weights.view()?);
+        match target {
+            Target::Rows(out) => self.produce(out, |out| self.portable.linear(&x, &weights, out)),
+            Target::Operand(out) => self.produce(out, |out| self.portable.linear(&x, &weights, out)),
+            Target::Sum(sum, factor) => {
+                self.update(sum, |sum| self.portable.linear_add(&x, &weights, factor, sum))
+            }
+        }
+    }
+
+    pub fn embed(&self, table: &Matrix, step: &Step<Cuda>, scale: f32, out: &mut Rows) -> Result<()> {
+        self.produce(out, |out| {
+            self.portable.embed(&look_up(table, "an embedding")?, &host_step(step), scale, out)?;
+            *out = out.narrow(1, 0, table.width)?;
+            Ok(())
+        })
+    }
+
+    pub fn select(&self, x: &Rows, step: &Step<Cuda>, out: &mut Rows) -> Result<()> {
+        self.produce(out, |out| self.portable.select(&x.view()?, &host_step(step), out))
+    }
+
+    pub fn scale(&self, x: &mut Rows, factor: f32, cap: Option<f32>) -> Result<()> {
+        self.update(x, |x| self.portable.scale(x, factor, cap))
+    }
+
+    pub fn residual_norm(
+        &self,
+        x: &Rows,
+        update: Update,
+        out: Option<(Option<&Norm<Cuda>>, &mut Operand)>,
+    ) -> Result<()> {
+        let (stored, mut values) = (x.view()?, x.view()?);
+        match update {
+            Update::Nothing => {}
+            Update::Norm(own) => self.portable.operand(&stored, norm(Some(own))?.as_ref(), &mut values)?,
+            Update::Join(y, join) => {
+                self.portable.add(&mut values, join.factor, &y.view()?, norm(join.norm)?.as_ref())?;
+                self.portable.scale(&mut values, join.scale, None)?;
+            }
+        }
+        if !matches!(update, Update::Nothing) {
+            stored.slice_set(&values, 0, 0)?;
+        }
+        let Some((next_norm, out)) = out else { return Ok(()) };
+        self.produce(out, |out| self.portable.operand(&values, norm(next_norm)?.as_ref(), out))
+    }
+
+    pub fn gate_halves(
+        &self,
+        gate_up: &Operand,
+        width: usize,
+        activation: Activation,
+        out: &mut Operand,
+    ) -> Result<()> {
+        let values = gate_up.view()?.to_dtype(DType::F32)?;
+        let (gate, up) = (values.narrow(1, 0, width)?, (&values, gate_up.width / 2));
+        self.produce(out, |out| self.portable.gated(activation, &gate, up, out))
+    }
+
+    pub fn gate_rows(
+        &self,
+        activation: Activation,
+        gate: &Rows,
+        up: (&Rows, usize),
+        out: &mut Operand,
+    ) -> Result<()> {
+        self.produce(out, |out| self.portable.gated(activation, &gate.view()?, (&up.0.view()?, up.1), out))
+    }
+
+    pub fn angles(&self, frequencies: &Buffer<f32>, step: &Step<Cuda>, out: &mut Rows) -> Result<()> {
+        self.produce(out, |out| self.portable.angles(&vector(frequencies)?, &host_step(step), out))
+    }
+
+    pub fn rope_and_store(
+        &self,
+        qkv: &mut Rows,
+        transform: &HeadTransform<Cuda>,
+        store: Option<(&mut Cache, &Step<Cuda>, usize)>,
+    ) -> Result<()> {
+        let norms = [norm(transform.query_norm)?, norm(transform.key_norm)?, norm(transform.value_norm)?];
+        let [query_norm, key_norm, value_norm] = norms.each_ref().map(Option::as_ref);
+        let angles = transform.angles.map(Rows::view).transpose()?;
+        let transform = HeadTransform {
+            heads: transform.heads,
+            query_norm,
+            key_norm,
+            value_norm,
+            angles: angles.as_ref(),
+        };
+        let viewed =
+            |(cache, step, pool): (&mut Cache, _, _)| anyhow::Ok((cache.view()?, host_step(step), pool));
+        let mut store = store.map(viewed).transpose()?;
+        let store = store.as_mut().map(|(cache, step, pool)| (cache, &*step, *pool));
+        self.update(qkv, |qkv| self.portable.rope_and_store(qkv, &transform, store))
+    }
+
+    pub fn attend(
+        &self,
+        qkv: &Rows,
+        cache: &Cache,
+        (step, index): (&Step<Cuda>, usize),
+        out: &mut Operand,
+    ) -> Result<()> {
+        let cache = look_up(cache, "one layer's cache; lower --memory")?;
+        self.produce(out, |out| self.portable.attend(&qkv.view()?, &cache, (&host_step(step), index), out))
+    }
+
+    pub fn experts(&self, x: &Operand, router: &Rows, experts: &Experts<Cuda>, out: &mut Rows) -> Result<()> {
+        let experts = Experts {
+            gate_up: experts.gate_up.iter().map(|gated| gated.matrix.view()).collect::<Result<_>>()?,
+            down: experts.down.iter().map(Matrix::view).collect::<Result<_>>()?,
+            scales: experts.scales.clone(),
+            chosen: experts.chosen,
+            activation: experts.activation,
+        };
+        self.produce(out, |out| self.portable.experts(&x.view()?, &router.view()?, &experts, out))
+    }
+
+    pub fn sample(&self, logits: &Rows, draws: &[Draw]) -> Result<Vec<u32>> {
+        // The draw is made on the host in any case.
+        Portable::new(Device::Cpu).sample(&logits.read(self.gpu, 0)?, draws)
+    }
+}

@@ -1,0 +1,184 @@
+//! Finding and opening a device, and launching kernels on it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use anyhow::{Context, Result};
+use candle_core::CudaDevice;
+use candle_core::cuda::cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute, CUresult};
+use candle_core::cuda::cudarc::driver::{
+    CudaFunction, CudaModule, CudaStream, DeviceRepr, DriverError, LaunchConfig, PushKernelArg, result,
+};
+use candle_core::cuda::cudarc::nvrtc::Ptx;
+
+use crate::OutOfMemory;
+
+/// The kernels' machine code.
+pub const IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));
+
+/// What the driver says of a device that has not been opened.
+#[derive(Clone, Debug)]
+pub struct Listing {
+    pub ordinal: usize,
+    pub name: String,
+    pub capability: (i32, i32),
+    pub total_bytes: usize,
+}
+
+impl Listing {
+    /// bf16 tensor cores and asynchronous copies came with 8.0.
+    pub fn is_supported(&self) -> bool {
+        self.capability >= (8, 0)
+    }
+}
+
+/// The visible devices. It makes no context, so a child process can still open one exclusively.
+pub fn list() -> Result<Vec<Listing>> {
+    match result::init() {
+        Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE)) => return Ok(Vec::new()),
+        started => started.map_err(driver_error)?,
+    }
+    let listing = |ordinal: i32| {
+        let device = result::device::get(ordinal)?;
+        // SAFETY: the driver has just given this device.
+        let (major, minor, total_bytes) = unsafe {
+            use CUdevice_attribute::*;
+            (
+                result::device::get_attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+                result::device::get_attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+                result::device::total_mem(device)?,
+            )
+        };
+        let name = result::device::get_name(device)?;
+        Ok(Listing { ordinal: ordinal as usize, name, capability: (major, minor), total_bytes })
+    };
+    let count = result::device::get_count().map_err(driver_error)?;
+    (0..count).map(listing).collect::<Result<_, _>>().map_err(driver_error)
+}
+
+/// The CUDA release that this was built with, and the latest that the driver supports.
+pub fn versions() -> Result<[String; 2]> {
+    let mut driver = 0;
+    // SAFETY: the call only writes the integer.
+    unsafe { sys::cuDriverGetVersion(&mut driver) }.result().map_err(driver_error)?;
+    Ok([sys::CUDA_VERSION as i32, driver]
+        .map(|version| format!("{}.{}", version / 1000, version % 1000 / 10)))
+}
+
+pub fn driver_error(error: DriverError) -> anyhow::Error {
+    match error.0 {
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => OutOfMemory.into(),
+        code => anyhow::anyhow!("the driver answered {code:?}"),
+    }
+}
+
+/// A kernel's parameter, laid out as its struct in `cuda/` is.
+#[repr(transparent)]
+struct Parameter<Args>(Args);
+
+// SAFETY: `launch` requires of its caller that the type has the kernel's layout.
+unsafe impl<Args> DeviceRepr for Parameter<Args> {}
+
+#[derive(Clone, Copy)]
+pub struct Kernel {
+    pub name: &'static str,
+    pub threads: u32,
+    /// Dynamic shared memory.
+    pub shared_bytes: usize,
+}
+
+impl Kernel {
+    pub const fn new(name: &'static str, threads: u32) -> Self {
+        Self { name, threads, shared_bytes: 0 }
+    }
+
+    pub const fn sharing(self, shared_bytes: usize) -> Self {
+        Self { shared_bytes, ..self }
+    }
+}
+
+/// One stream on one device. All work and every allocation is ordered by that stream alone.
+pub struct Gpu {
+    pub device: CudaDevice,
+    pub stream: Arc<CudaStream>,
+    pub multiprocessors: usize,
+    /// Loaded on first use, so that the portable route works even if the image cannot be.
+    module: OnceLock<Result<Arc<CudaModule>, DriverError>>,
+    /// With the shared memory that each has been allowed.
+    functions: Mutex<HashMap<&'static str, (CudaFunction, usize)>>,
+}
+
+impl Gpu {
+    pub fn open(ordinal: usize) -> Result<Self> {
+        // candle's default stream is another one on each thread, and loading, stepping and dropping
+        // a model happen on different threads.
+        let device = CudaDevice::new_with_stream(ordinal).context("cannot open the device")?;
+        // SAFETY: this context has the one stream, and nothing has been allocated yet.
+        unsafe { device.disable_event_tracking() };
+        // cudarc panics if destroying a cuBLAS or cuRAND handle fails, as it may after a fault.
+        std::mem::forget(device.clone());
+        let stream = device.cuda_stream();
+        let multiprocessors =
+            stream.context().attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+        Ok(Self {
+            multiprocessors: multiprocessors.map_err(driver_error)? as usize,
+            device,
+            stream,
+            module: OnceLock::new(),
+            functions: Mutex::default(),
+        })
+    }
+
+    /// cudarc's safe calls do this themselves; raw ones, cuBLAS and frees do not.
+    pub fn bind(&self) -> Result<()> {
+        self.stream.context().bind_to_thread().map_err(driver_error)
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        self.stream.synchronize().map_err(driver_error)
+    }
+
+    pub fn free_bytes(&self) -> Result<usize> {
+        // The stream's pool returns freed memory only when it is waited for.
+        self.wait()?;
+        Ok(self.stream.context().mem_get_info().map_err(driver_error)?.0)
+    }
+
+    fn function(&self, Kernel { name, shared_bytes, .. }: Kernel) -> Result<CudaFunction, DriverError> {
+        let mut functions = self.functions.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((function, _)) = functions.get(name).filter(|(_, allowed)| *allowed >= shared_bytes) {
+            return Ok(function.clone());
+        }
+        let context = self.stream.context();
+        context.bind_to_thread()?;
+        let module = self.module.get_or_init(|| context.load_module(Ptx::from_binary(IMAGE.to_vec())));
+        let function = module.clone()?.load_function(name)?;
+        let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        function.set_attribute(limit, shared_bytes as i32)?;
+        functions.insert(name, (function.clone(), shared_bytes));
+        Ok(function)
+    }
+
+    /// An empty grid is not launched.
+    ///
+    /// # Safety
+    ///
+    /// `Args` must be `repr(C)` with the fields of the kernel's struct, and every address in it must
+    /// be valid for what the kernel does with that grid.
+    pub unsafe fn launch<Args>(&self, kernel: Kernel, grid: [usize; 2], args: Args) -> Result<()> {
+        if grid.contains(&0) {
+            return Ok(());
+        }
+        let config = LaunchConfig {
+            grid_dim: (grid[0].try_into()?, grid[1].try_into()?, 1),
+            block_dim: (kernel.threads, 1, 1),
+            shared_mem_bytes: kernel.shared_bytes.try_into()?,
+        };
+        let launched = self.function(kernel).and_then(|function| {
+            // SAFETY: passed on from the caller. The driver copies the parameter before it returns.
+            unsafe { self.stream.launch_builder(&function).arg(&Parameter(args)).launch(config) }
+        });
+        // A fault shows at some later call, so the name is only where it was noticed.
+        launched.map(drop).map_err(driver_error).with_context(|| format!("cannot launch {}", kernel.name))
+    }
+}

@@ -1,0 +1,127 @@
+//! Matrices in device memory: activations, weights and caches.
+
+use anyhow::{Result, ensure};
+use candle_core::{DType, Device, Tensor};
+use half::bf16;
+
+use super::buffer::{Address, Buffer, Element};
+use super::gpu::Gpu;
+
+/// bf16 values in a 16-byte access.
+pub const CHUNK: usize = 8;
+/// Activations have room for a whole number of these, since `--exact` multiplies this many at a time.
+pub const ROW_BLOCK: usize = 256;
+
+/// f32 rows lie end to end; bf16 rows are padded with zeros to whole chunks.
+#[derive(Clone)]
+pub struct Grid<T> {
+    pub buffer: Buffer<T>,
+    pub count: usize,
+    pub width: usize,
+}
+
+pub type Rows = Grid<f32>;
+pub type Operand = Grid<bf16>;
+pub type Matrix = Grid<bf16>;
+
+impl<T> Default for Grid<T> {
+    fn default() -> Self {
+        Self { buffer: Buffer::default(), count: 0, width: 0 }
+    }
+}
+
+impl<T: Element> Grid<T> {
+    fn stride_of(width: usize) -> usize {
+        if T::DTYPE == DType::BF16 { width.next_multiple_of(CHUNK) } else { width }
+    }
+
+    /// Only the view is copied; `Tensor::to_device` would take all of its storage.
+    fn padded(values: &Tensor) -> Result<Vec<T>> {
+        let width = values.dim(1)?;
+        let values = values.to_dtype(T::DTYPE)?.pad_with_zeros(1, 0, Self::stride_of(width) - width)?;
+        Ok(values.flatten_all()?.to_vec1()?)
+    }
+
+    /// For what keeps its shape.
+    pub fn of(gpu: &Gpu, values: &Tensor) -> Result<Self> {
+        let (count, width) = values.dims2()?;
+        Ok(Self { buffer: Buffer::of(gpu, &Self::padded(values)?)?, count, width })
+    }
+
+    pub fn zeros(gpu: &Gpu, count: usize, width: usize) -> Result<Self> {
+        Ok(Self { buffer: Buffer::zeros(gpu, count * Self::stride_of(width))?, count, width })
+    }
+
+    pub fn stride(&self) -> usize {
+        Self::stride_of(self.width)
+    }
+
+    pub fn address(&self) -> Address {
+        self.buffer.address()
+    }
+
+    pub fn row_address(&self, row: usize) -> Address {
+        self.buffer.address_of(row * self.stride())
+    }
+
+    pub fn shape(&self) -> (usize, usize) {
+        (self.count, self.width)
+    }
+
+    /// The contents are then undefined.
+    pub fn reshape(&mut self, gpu: &Gpu, count: usize, width: usize) -> Result<()> {
+        (self.count, self.width) = (0, 0);
+        self.buffer.reserve(gpu, count.next_multiple_of(ROW_BLOCK) * Self::stride_of(width))?;
+        (self.count, self.width) = (count, width);
+        Ok(())
+    }
+
+    pub fn write_rows(&mut self, gpu: &Gpu, first: usize, values: &Tensor) -> Result<()> {
+        ensure!(values.dim(1)? == self.width, "rows of another width cannot be written");
+        self.buffer.write(gpu, first * self.stride(), &Self::padded(values)?)
+    }
+
+    pub fn write(&mut self, gpu: &Gpu, values: &Tensor) -> Result<()> {
+        let (count, width) = values.dims2()?;
+        self.reshape(gpu, count, width)?;
+        self.write_rows(gpu, 0, values)
+    }
+
+    /// From row `first` on, in f32, with the padding.
+    pub fn read(&self, gpu: &Gpu, first: usize) -> Result<Tensor> {
+        let values = self.buffer.read(gpu, first * self.stride()..self.count * self.stride())?;
+        Ok(Tensor::from_vec(values, ((), self.stride()), &Device::Cpu)?.to_dtype(DType::F32)?)
+    }
+
+    /// With the padding, not copied.
+    pub fn view(&self) -> Result<Tensor> {
+        Ok(self.buffer.view(self.count * self.stride())?.reshape((self.count, self.stride()))?)
+    }
+
+    /// From a matrix on the device, which may be a view of this one.
+    pub fn assign(&mut self, gpu: &Gpu, values: &Tensor) -> Result<()> {
+        let (count, width) = values.dims2()?;
+        let values = values.to_dtype(T::DTYPE)?.pad_with_zeros(1, 0, Self::stride_of(width) - width)?;
+        let values = values.force_contiguous()?;
+        self.reshape(gpu, count, width)?;
+        Ok(self.view()?.slice_set(&values, 0, 0)?)
+    }
+}
+
+/// A gate's rows and then an up projection's, each half padded with zero rows to whole chunks. So the
+/// product's halves are aligned, and its padding gates to zero.
+#[derive(Clone)]
+pub struct GatedMatrix {
+    pub matrix: Matrix,
+    /// Of one half, without the padding.
+    pub width: usize,
+}
+
+impl GatedMatrix {
+    pub fn of(gpu: &Gpu, gate_then_up: &Tensor) -> Result<Self> {
+        let (rows, inputs) = gate_then_up.dims2()?;
+        let (width, halves) = (rows / 2, gate_then_up.reshape((2, rows / 2, inputs))?);
+        let padded = halves.pad_with_zeros(1, 0, width.next_multiple_of(CHUNK) - width)?;
+        Ok(Self { matrix: Matrix::of(gpu, &padded.reshape(((), inputs))?)?, width })
+    }
+}

@@ -1,0 +1,122 @@
+//! Launches of `cuda/heads.cuh`.
+
+use anyhow::{Result, ensure};
+use half::bf16;
+
+use super::Cuda;
+use super::buffer::{Address, Buffer};
+use super::gpu::{Gpu, Kernel};
+use super::grid::{CHUNK, Grid, Rows};
+use super::rowwise::NormArg;
+use crate::{HeadTransform, Heads, PAGE_TOKENS, Step};
+
+const THREADS: u32 = 128;
+const HEADS_A_BLOCK: usize = 4;
+
+/// A row for each slot: its keys, then its values. It starts as zeros, because attention multiplies
+/// a page's unused slots by a weight of zero.
+pub type Cache = Grid<bf16>;
+
+pub fn check_cache(cache: &Cache, heads: Heads, pages: usize) -> Result<()> {
+    ensure!(heads.size.is_multiple_of(CHUNK), "a head of {} is not a multiple of {CHUNK}", heads.size);
+    ensure!(cache.width == 2 * heads.key_width(), "a cache was made for other heads");
+    ensure!(pages * PAGE_TOKENS <= cache.count, "a page lies outside its cache");
+    Ok(())
+}
+
+#[repr(C)]
+struct AnglesArgs {
+    frequencies: Address,
+    positions: Address,
+    out: Address,
+    count: u32,
+}
+
+pub fn angles(
+    gpu: &Gpu,
+    frequencies: &Buffer<f32>,
+    Step { plan, .. }: &Step<Cuda>,
+    out: &mut Rows,
+) -> Result<()> {
+    out.reshape(gpu, plan.positions.count, 2 * frequencies.capacity())?;
+    let args = AnglesArgs {
+        frequencies: frequencies.address(),
+        positions: plan.address(plan.positions),
+        out: out.address(),
+        count: frequencies.capacity() as u32,
+    };
+    // SAFETY: `out` has two columns for each frequency and a row for each position.
+    unsafe { gpu.launch(Kernel::new("rope_angles", THREADS), [out.count, 1], args) }
+}
+
+#[repr(C)]
+struct RopeArgs {
+    qkv: Address,
+    angles: Address,
+    slots: Address,
+    cache: Address,
+    query_norm: NormArg,
+    key_norm: NormArg,
+    value_norm: NormArg,
+    width: u32,
+    query_heads: u32,
+    key_heads: u32,
+    size: u32,
+}
+
+#[repr(C)]
+struct CopyPagesArgs {
+    cache: Address,
+    copies: Address,
+    count: u32,
+    slot_chunks: u32,
+}
+
+pub fn rope_and_store(
+    gpu: &Gpu,
+    qkv: &mut Rows,
+    transform: &HeadTransform<Cuda>,
+    store: Option<(&mut Cache, &Step<Cuda>, usize)>,
+) -> Result<()> {
+    let HeadTransform { heads, angles, .. } = *transform;
+    let store = store.map(|(cache, step, pool)| (&*cache, step.plan, &step.plan.pools[pool]));
+    if let Some((cache, _, pool)) = store {
+        check_cache(cache, heads, pool.pages)?;
+        ensure!(pool.slots.count == qkv.count, "the rows to store are not the batch's");
+    }
+    let stored_width = store.map_or(0, |(cache, ..)| cache.width);
+    ensure!(qkv.width == heads.query_width() + stored_width, "a projection does not fit its heads");
+    ensure!(
+        angles.is_none_or(|angles| angles.shape() == (qkv.count, heads.size)),
+        "rope does not fit its heads"
+    );
+    let args = RopeArgs {
+        qkv: qkv.address(),
+        angles: angles.map_or(0, Rows::address),
+        slots: store.map_or(0, |(_, plan, pool)| plan.address(pool.slots)),
+        cache: store.map_or(0, |(cache, ..)| cache.address()),
+        query_norm: NormArg::new(transform.query_norm, heads.size)?,
+        key_norm: NormArg::new(transform.key_norm, heads.size)?,
+        value_norm: NormArg::new(transform.value_norm, heads.size)?,
+        width: qkv.width as u32,
+        query_heads: heads.query as u32,
+        key_heads: heads.key_value as u32,
+        size: heads.size as u32,
+    };
+    let grid = [qkv.count, (qkv.width / heads.size).div_ceil(HEADS_A_BLOCK)];
+    // SAFETY: each row has its angles and its slot, in a page that the cache has. Without a cache there
+    // are only query heads, which touch neither it nor the slots.
+    unsafe { gpu.launch(Kernel::new("rope_store", THREADS), grid, args) }?;
+
+    let Some((cache, plan, pool)) = store.filter(|(.., pool)| pool.copies.count > 0) else { return Ok(()) };
+    let slot_chunks = cache.width / CHUNK;
+    let args = CopyPagesArgs {
+        cache: cache.address(),
+        copies: plan.address(pool.copies),
+        count: pool.copies.count as u32,
+        slot_chunks: slot_chunks as u32,
+    };
+    let grid = [PAGE_TOKENS, slot_chunks.div_ceil(THREADS as usize)];
+    // SAFETY: the grid has the shape of a page, and the cache has every page that is copied.
+    unsafe { gpu.launch(Kernel::new("copy_pages", THREADS), grid, args) }
+}

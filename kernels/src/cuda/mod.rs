@@ -1,0 +1,309 @@
+//! The CUDA backend: bf16 weights and KV pages, an f32 residual, cuBLAS for the large products and the
+//! kernels of `cuda/` for the rest. Each operation takes the route that the self-test chose for it.
+//!
+//! A step uploads its integers once, queues its launches on one stream, and waits only for its tokens.
+
+mod attention;
+mod buffer;
+mod ceilings;
+mod checks;
+mod experts;
+mod fallback;
+mod gpu;
+mod grid;
+mod heads;
+mod plan;
+mod products;
+mod routes;
+mod rowwise;
+mod sampler;
+mod tiling;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use anyhow::Result;
+use candle_core::{DType, Tensor};
+
+use crate::{
+    Activation, Attention, Backend, Batch, Draw, Experts, HeadTransform, Heads, Join, Norm, PAGE_TOKENS, Step,
+};
+use buffer::Buffer;
+pub use ceilings::Ceilings;
+pub use checks::{MixtureShape, Shapes};
+use experts::Mixture;
+use fallback::Fallback;
+pub use fallback::MOST_LOOKED_UP;
+use gpu::Gpu;
+pub use gpu::{IMAGE, Listing, list, versions};
+use grid::{GatedMatrix, Matrix, Operand, Rows};
+use heads::Cache;
+use plan::Plan;
+use products::Target;
+pub use routes::{Operation, Route, Routes};
+use rowwise::Update;
+
+pub struct Cuda {
+    gpu: Gpu,
+    routes: Routes,
+    /// Whether a row must have the same bits in any batch.
+    exact: bool,
+    workspace: Mutex<Workspace>,
+}
+
+/// Buffers that live within one operation, kept for their allocations.
+#[derive(Default)]
+struct Workspace {
+    gate_up: Operand,
+    partial_attention: Buffer<f32>,
+    experts: experts::Workspace,
+    sampler: sampler::Sampler,
+}
+
+impl Cuda {
+    pub fn new(ordinal: usize, routes: Routes, exact: bool) -> Result<Self> {
+        let gpu = Gpu::open(ordinal)?;
+        products::keep_sums_in_f32(&gpu)?;
+        Ok(Self { gpu, routes, exact, workspace: Mutex::default() })
+    }
+
+    pub fn free_bytes(&self) -> Result<usize> {
+        self.gpu.free_bytes()
+    }
+
+    fn workspace(&self) -> MutexGuard<'_, Workspace> {
+        self.workspace.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn multiply(&self, x: &Operand, weights: &Matrix, target: Target) -> Result<()> {
+        match self.routes.of(Operation::Products) {
+            Route::Portable => Fallback::run(&self.gpu, |portable| portable.multiply(x, weights, target)),
+            route => products::multiply((&self.gpu, route), self.exact, x, weights, target),
+        }
+    }
+
+    fn gate_halves(
+        &self,
+        gate_up: &Operand,
+        width: usize,
+        activation: Activation,
+        out: &mut Operand,
+    ) -> Result<()> {
+        match self.routes.of(Operation::Gating) {
+            Route::Portable => {
+                Fallback::run(&self.gpu, |portable| portable.gate_halves(gate_up, width, activation, out))
+            }
+            _ => rowwise::gate_halves(&self.gpu, gate_up, width, activation, out),
+        }
+    }
+
+    fn residual_norm(
+        &self,
+        x: &Rows,
+        update: Update,
+        out: Option<(Option<&Norm<Self>>, &mut Operand)>,
+    ) -> Result<()> {
+        match self.routes.of(Operation::Norms) {
+            Route::Portable => Fallback::run(&self.gpu, |portable| portable.residual_norm(x, update, out)),
+            _ => rowwise::residual_norm(&self.gpu, x, update, out),
+        }
+    }
+}
+
+impl Backend for Cuda {
+    type Rows = Rows;
+    type Operand = Operand;
+    type Matrix = Matrix;
+    type GatedMatrix = GatedMatrix;
+    type Vector = Buffer<f32>;
+    type Cache = Cache;
+    type Mixture = Mixture;
+    type Plan = Plan;
+
+    fn matrix(&self, weights: &Tensor) -> Result<Matrix> {
+        Matrix::of(&self.gpu, weights)
+    }
+
+    fn gated_matrix(&self, gate_then_up: &Tensor) -> Result<GatedMatrix> {
+        GatedMatrix::of(&self.gpu, gate_then_up)
+    }
+
+    fn vector(&self, values: &Tensor) -> Result<Buffer<f32>> {
+        Buffer::of(&self.gpu, &values.to_dtype(DType::F32)?.to_vec1()?)
+    }
+
+    fn mixture(&self, experts: Experts<Self>) -> Result<Mixture> {
+        Mixture::new(&self.gpu, experts)
+    }
+
+    fn cache(&self, heads: Heads, pages: usize) -> Result<Cache> {
+        Cache::zeros(&self.gpu, pages * PAGE_TOKENS, 2 * heads.key_width())
+    }
+
+    fn empty(&self) -> Result<Rows> {
+        Ok(Rows::default())
+    }
+
+    fn empty_operand(&self) -> Result<Operand> {
+        Ok(Operand::default())
+    }
+
+    fn write(&self, values: &Tensor, out: &mut Rows) -> Result<()> {
+        out.write(&self.gpu, values)
+    }
+
+    fn download(&self, x: &Rows) -> Result<Tensor> {
+        x.read(&self.gpu, 0)
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.gpu.wait()
+    }
+
+    fn release_workspace(&self) {
+        *self.workspace() = Workspace::default();
+    }
+
+    fn begin<'a>(
+        &self,
+        batch: &'a Batch,
+        attentions: &'a [Attention<'a>],
+        plan: &'a mut Plan,
+    ) -> Result<Step<'a, Self>> {
+        let route = self.routes.of(Operation::Attention);
+        plan.upload(&self.gpu, batch, attentions, |attention| attention::tile(self, route, attention))?;
+        Ok(Step { batch, attentions, plan })
+    }
+
+    fn embed(&self, table: &Matrix, step: &Step<Self>, scale: f32, out: &mut Rows) -> Result<()> {
+        match self.routes.of(Operation::Rows) {
+            Route::Portable => Fallback::run(&self.gpu, |portable| portable.embed(table, step, scale, out)),
+            _ => rowwise::embed(&self.gpu, table, step, scale, out),
+        }
+    }
+
+    fn operand(&self, x: &Rows, norm: Option<&Norm<Self>>, out: &mut Operand) -> Result<()> {
+        self.residual_norm(x, Update::Nothing, Some((norm, out)))
+    }
+
+    fn linear(&self, x: &Operand, weights: &Matrix, out: &mut Rows) -> Result<()> {
+        self.multiply(x, weights, Target::Rows(out))
+    }
+
+    fn linear_add(&self, x: &Operand, weights: &Matrix, factor: f32, sum: &mut Rows) -> Result<()> {
+        self.multiply(x, weights, Target::Sum(sum, factor))
+    }
+
+    fn linear_gated(
+        &self,
+        x: &Operand,
+        weights: &GatedMatrix,
+        activation: Activation,
+        out: &mut Operand,
+    ) -> Result<()> {
+        let gate_up = &mut self.workspace().gate_up;
+        self.multiply(x, &weights.matrix, Target::Operand(gate_up))?;
+        self.gate_halves(gate_up, weights.width, activation, out)
+    }
+
+    fn norm(&self, x: &mut Rows, norm: &Norm<Self>) -> Result<()> {
+        self.residual_norm(x, Update::Norm(norm), None)
+    }
+
+    fn add(&self, x: &mut Rows, factor: f32, y: &Rows, norm: Option<&Norm<Self>>) -> Result<()> {
+        self.residual_norm(x, Update::Join(y, &Join { norm, factor, scale: 1.0 }), None)
+    }
+
+    fn join(
+        &self,
+        x: &mut Rows,
+        y: &Rows,
+        join: &Join<Self>,
+        next_norm: Option<&Norm<Self>>,
+        out: &mut Operand,
+    ) -> Result<()> {
+        self.residual_norm(x, Update::Join(y, join), Some((next_norm, out)))
+    }
+
+    fn scale(&self, x: &mut Rows, factor: f32, cap: Option<f32>) -> Result<()> {
+        match self.routes.of(Operation::Rows) {
+            _ if factor == 1.0 && cap.is_none() => Ok(()),
+            Route::Portable => Fallback::run(&self.gpu, |portable| portable.scale(x, factor, cap)),
+            _ => rowwise::scale(&self.gpu, x, factor, cap),
+        }
+    }
+
+    fn gated(
+        &self,
+        activation: Activation,
+        gate: &Rows,
+        up: (&Rows, usize),
+        out: &mut Operand,
+    ) -> Result<()> {
+        match self.routes.of(Operation::Gating) {
+            Route::Portable => {
+                Fallback::run(&self.gpu, |portable| portable.gate_rows(activation, gate, up, out))
+            }
+            _ => rowwise::gate_rows(&self.gpu, activation, gate, up, out),
+        }
+    }
+
+    fn select(&self, x: &Rows, step: &Step<Self>, out: &mut Rows) -> Result<()> {
+        match self.routes.of(Operation::Rows) {
+            Route::Portable => Fallback::run(&self.gpu, |portable| portable.select(x, step, out)),
+            _ => rowwise::select(&self.gpu, x, step, out),
+        }
+    }
+
+    fn angles(&self, frequencies: &Buffer<f32>, step: &Step<Self>, out: &mut Rows) -> Result<()> {
+        match self.routes.of(Operation::Rope) {
+            Route::Portable => Fallback::run(&self.gpu, |portable| portable.angles(frequencies, step, out)),
+            _ => heads::angles(&self.gpu, frequencies, step, out),
+        }
+    }
+
+    fn rope_and_store(
+        &self,
+        qkv: &mut Rows,
+        transform: &HeadTransform<Self>,
+        store: Option<(&mut Cache, &Step<Self>, usize)>,
+    ) -> Result<()> {
+        match self.routes.of(Operation::Rope) {
+            Route::Portable => {
+                Fallback::run(&self.gpu, |portable| portable.rope_and_store(qkv, transform, store))
+            }
+            _ => heads::rope_and_store(&self.gpu, qkv, transform, store),
+        }
+    }
+
+    fn attend(
+        &self,
+        qkv: &Rows,
+        cache: &Cache,
+        attention: (&Step<Self>, usize),
+        out: &mut Operand,
+    ) -> Result<()> {
+        let partials = &mut self.workspace().partial_attention;
+        match self.routes.of(Operation::Attention) {
+            Route::Portable => {
+                Fallback::run(&self.gpu, |portable| portable.attend(qkv, cache, attention, out))
+            }
+            route => attention::attend((&self.gpu, route), (qkv, cache), attention, partials, out),
+        }
+    }
+
+    fn experts(&self, x: &Operand, router: &Rows, mixture: &Mixture, out: &mut Rows) -> Result<()> {
+        match self.routes.of(Operation::Experts) {
+            Route::Portable => {
+                Fallback::run(&self.gpu, |portable| portable.experts(x, router, &mixture.experts, out))
+            }
+            route => self.workspace().experts.mix((&self.gpu, route), (x, router), mixture, out),
+        }
+    }
+
+    fn sample(&self, logits: &Rows, draws: &[Draw]) -> Result<Vec<u32>> {
+        match self.routes.of(Operation::Sampling) {
+            Route::Portable => Fallback::run(&self.gpu, |portable| portable.sample(logits, draws)),
+            _ => self.workspace().sampler.sample(&self.gpu, logits, draws),
+        }
+    }
+}

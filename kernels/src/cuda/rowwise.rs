@@ -1,0 +1,233 @@
+//! Launches of `cuda/rowwise.cuh`.
+
+use anyhow::{Result, ensure};
+
+use super::Cuda;
+use super::buffer::Address;
+use super::gpu::{Gpu, Kernel};
+use super::grid::{CHUNK, Matrix, Operand, Rows};
+use crate::{Activation, Join, Norm, Step};
+
+pub const ROW_THREADS: u32 = 256;
+
+/// A block for each row and strip of columns.
+pub fn strips(rows: usize, columns: usize) -> [usize; 2] {
+    [rows, columns.div_ceil(ROW_THREADS as usize)]
+}
+
+#[repr(C)]
+#[derive(Default)]
+pub struct NormArg {
+    weight: Address,
+    epsilon: f32,
+}
+
+impl NormArg {
+    pub fn new(norm: Option<&Norm<Cuda>>, width: usize) -> Result<Self> {
+        let Some(norm) = norm else { return Ok(Self::default()) };
+        ensure!(
+            norm.width == width && norm.weight.capacity() == width,
+            "a norm has another width than its rows"
+        );
+        Ok(Self { weight: norm.weight.address(), epsilon: norm.epsilon })
+    }
+}
+
+fn activation_number(activation: Activation) -> u32 {
+    match activation {
+        Activation::Silu => 0,
+        Activation::GeluTanh => 1,
+    }
+}
+
+#[repr(C)]
+struct EmbedArgs {
+    table: Address,
+    tokens: Address,
+    out: Address,
+    stride: u32,
+    width: u32,
+    scale: f32,
+}
+
+pub fn embed(gpu: &Gpu, table: &Matrix, step: &Step<Cuda>, scale: f32, out: &mut Rows) -> Result<()> {
+    let Step { batch, plan, .. } = step;
+    ensure!(
+        batch.rows.iter().all(|row| (row.token as usize) < table.count),
+        "a token lies outside the model's {} embeddings",
+        table.count
+    );
+    out.reshape(gpu, plan.tokens.count, table.width)?;
+    let args = EmbedArgs {
+        table: table.address(),
+        tokens: plan.address(plan.tokens),
+        out: out.address(),
+        stride: table.stride() as u32,
+        width: table.width as u32,
+        scale,
+    };
+    // SAFETY: every token is a row of the table, and `out` has a row for each.
+    unsafe { gpu.launch(Kernel::new("embed", ROW_THREADS), strips(out.count, out.width), args) }
+}
+
+#[repr(C)]
+struct SelectArgs {
+    x: Address,
+    indices: Address,
+    out: Address,
+    width: u32,
+}
+
+pub fn select(gpu: &Gpu, x: &Rows, Step { batch, plan, .. }: &Step<Cuda>, out: &mut Rows) -> Result<()> {
+    ensure!(batch.sampled.iter().all(|&row| (row as usize) < x.count), "a sampled row is not in the batch");
+    out.reshape(gpu, plan.sampled.count, x.width)?;
+    let args = SelectArgs {
+        x: x.address(),
+        indices: plan.address(plan.sampled),
+        out: out.address(),
+        width: x.width as u32,
+    };
+    // SAFETY: every index is a row of `x`, and `out` has a row for each.
+    unsafe { gpu.launch(Kernel::new("select_rows", ROW_THREADS), strips(out.count, out.width), args) }
+}
+
+#[repr(C)]
+struct ScaleArgs {
+    x: Address,
+    width: u32,
+    factor: f32,
+    cap: f32,
+}
+
+pub fn scale(gpu: &Gpu, x: &mut Rows, factor: f32, cap: Option<f32>) -> Result<()> {
+    let args = ScaleArgs { x: x.address(), width: x.width as u32, factor, cap: cap.unwrap_or(0.0) };
+    // SAFETY: the grid has the shape of `x`.
+    unsafe { gpu.launch(Kernel::new("scale_rows", ROW_THREADS), strips(x.count, x.width), args) }
+}
+
+#[repr(C)]
+#[derive(Default)]
+struct ResidualArgs {
+    x: Address,
+    y: Address,
+    out: Address,
+    branch_norm: NormArg,
+    next_norm: NormArg,
+    width: u32,
+    out_stride: u32,
+    keep: f32,
+    factor: f32,
+    scale: f32,
+}
+
+/// What [`residual_norm`] does to `x` in place.
+pub enum Update<'a> {
+    Nothing,
+    Norm(&'a Norm<Cuda>),
+    Join(&'a Rows, &'a Join<'a, Cuda>),
+}
+
+/// Updates `x`, and then, if there is an `out`, writes its norm there.
+pub fn residual_norm(
+    gpu: &Gpu,
+    x: &Rows,
+    update: Update,
+    out: Option<(Option<&Norm<Cuda>>, &mut Operand)>,
+) -> Result<()> {
+    let (y, keep, join) = match update {
+        Update::Nothing => (None, 1.0, &Join { norm: None, factor: 1.0, scale: 1.0 }),
+        Update::Norm(norm) => (Some(x), 0.0, &Join { norm: Some(norm), factor: 1.0, scale: 1.0 }),
+        Update::Join(y, join) => (Some(y), 1.0, join),
+    };
+    let width = join.norm.map_or(x.width, |norm| norm.width);
+    ensure!(y.is_none_or(|y| y.shape() == x.shape()), "a branch has another shape than the residual");
+    ensure!(
+        x.width.is_multiple_of(width) && (out.is_none() || width == x.width),
+        "a norm does not fit its rows"
+    );
+    let mut args = ResidualArgs {
+        x: x.address(),
+        y: y.map_or(0, Rows::address),
+        branch_norm: NormArg::new(join.norm, width)?,
+        width: width as u32,
+        keep,
+        factor: join.factor,
+        scale: join.scale,
+        ..ResidualArgs::default()
+    };
+    if let Some((norm, out)) = out {
+        out.reshape(gpu, x.count, x.width)?;
+        (args.out, args.out_stride, args.next_norm) =
+            (out.address(), out.stride() as u32, NormArg::new(norm, width)?);
+    }
+    // SAFETY: a block takes one run of `width` columns, which `x`, `y`, `out` and the norms all have.
+    unsafe { gpu.launch(Kernel::new("residual_norm", ROW_THREADS), [x.count * x.width / width, 1], args) }
+}
+
+#[repr(C)]
+struct GateHalvesArgs {
+    gate_up: Address,
+    out: Address,
+    stride: u32,
+    activation: u32,
+}
+
+/// Gates the product of a `GatedMatrix` whose halves are `width` wide.
+pub fn gate_halves(
+    gpu: &Gpu,
+    gate_up: &Operand,
+    width: usize,
+    activation: Activation,
+    out: &mut Operand,
+) -> Result<()> {
+    out.reshape(gpu, gate_up.count, width)?;
+    ensure!(gate_up.width == 2 * out.stride(), "a gated product has the wrong width");
+    let args = GateHalvesArgs {
+        gate_up: gate_up.address(),
+        out: out.address(),
+        stride: out.stride() as u32,
+        activation: activation_number(activation),
+    };
+    // SAFETY: a row of `gate_up` is two rows of `out`, each a whole number of aligned chunks.
+    unsafe {
+        gpu.launch(Kernel::new("gate_halves", ROW_THREADS), strips(out.count, out.stride() / CHUNK), args)
+    }
+}
+
+#[repr(C)]
+struct GateRowsArgs {
+    gate: Address,
+    up: Address,
+    out: Address,
+    width: u32,
+    up_width: u32,
+    up_start: u32,
+    out_stride: u32,
+    activation: u32,
+}
+
+pub fn gate_rows(
+    gpu: &Gpu,
+    activation: Activation,
+    gate: &Rows,
+    (up, up_start): (&Rows, usize),
+    out: &mut Operand,
+) -> Result<()> {
+    ensure!(
+        up.count == gate.count && up_start + gate.width <= up.width,
+        "a gate is larger than what it gates"
+    );
+    out.reshape(gpu, gate.count, gate.width)?;
+    let args = GateRowsArgs {
+        gate: gate.address(),
+        up: up.address(),
+        out: out.address(),
+        width: gate.width as u32,
+        up_width: up.width as u32,
+        up_start: up_start as u32,
+        out_stride: out.stride() as u32,
+        activation: activation_number(activation),
+    };
+    // SAFETY: the gate's columns lie within `up`, and the grid has the shape of `out`.
+    unsafe { gpu.launch(Kernel::new("gate_rows", ROW_THREADS), strips(out.count, out.stride()), args) }
+}

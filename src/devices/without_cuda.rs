@@ -1,0 +1,65 @@
+//! What a build without CUDA does about GPUs: it says that it cannot use them.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Result, bail};
+
+use super::{DeviceChoice, Devices, warn_loudly};
+use crate::model::Description;
+
+const REMEDY: &str = "build with `cargo build --release --features cuda` (see docs/gpus.md)";
+const NVIDIA: &str = "0x10de";
+const DISPLAY_CLASS: &str = "0x03";
+
+/// By the PCI bus, which needs no driver; or by the driver's files, where a sandbox hides the bus.
+fn has_nvidia_gpu(root: &Path) -> bool {
+    let is_gpu = |device: fs::DirEntry| {
+        let starts = |file: &str, text| {
+            fs::read_to_string(device.path().join(file)).is_ok_and(|id| id.starts_with(text))
+        };
+        starts("vendor", NVIDIA) && starts("class", DISPLAY_CLASS)
+    };
+    root.join("dev/nvidiactl").exists()
+        || root.join("usr/lib/wsl/lib/libcuda.so.1").exists()
+        || fs::read_dir(root.join("sys/bus/pci/devices")).into_iter().flatten().flatten().any(is_gpu)
+}
+
+pub fn usable() -> Vec<usize> {
+    let is_hidden =
+        std::env::var_os("CUDA_VISIBLE_DEVICES").is_some_and(|list| list.is_empty() || list == "-1");
+    if !is_hidden && has_nvidia_gpu(Path::new("/")) {
+        warn_loudly(&[
+            "this machine has an NVIDIA GPU, but this build has no CUDA and will run on the CPU.".to_owned(),
+            format!("To use the GPU, {REMEDY}."),
+            "--devices cpu silences this.".to_owned(),
+        ]);
+    }
+    Vec::new()
+}
+
+pub fn open(ordinals: &[usize], _: &DeviceChoice, _: &[&Description]) -> Result<Devices> {
+    bail!("--devices names cuda:{}, but this build has no CUDA; {REMEDY}", ordinals[0])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_nvidias_display_devices_are_gpus() {
+        let root = tempfile::tempdir().unwrap();
+        assert!(!has_nvidia_gpu(root.path()));
+        for (address, vendor, class, is_gpu) in [
+            ("a", "0x1a03", "0x030000", false),
+            ("b", NVIDIA, "0x068000", false),
+            ("c", NVIDIA, "0x030200", true),
+        ] {
+            let device = root.path().join("sys/bus/pci/devices").join(address);
+            fs::create_dir_all(&device).unwrap();
+            fs::write(device.join("vendor"), vendor).unwrap();
+            fs::write(device.join("class"), class).unwrap();
+            assert_eq!(has_nvidia_gpu(root.path()), is_gpu);
+        }
+    }
+}
