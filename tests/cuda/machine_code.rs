@@ -1,0 +1,87 @@
+//! What the compiler made of the kernels, for each architecture.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use regex::Regex;
+
+use crate::common::{Ran, Scratch, in_project};
+use crate::stand_in::setting;
+
+const ARCHITECTURES: [&str; 2] = ["sm_80", "sm_90"];
+/// A multiprocessor has 65,536 registers, and a block of these kernels 128 threads.
+const THREE_BLOCKS: u32 = 168;
+
+fn dump(toolkit: &Path, image: &Path, architecture: &str, what: &str) -> String {
+    let mut command = Command::new(toolkit.join("bin/cuobjdump"));
+    command
+        .args([what, "--gpu-architecture", architecture])
+        .arg(image)
+        .env("NVDISASM_PATH", toolkit.join("bin"));
+    Ran::from(command.output().unwrap()).exits(0).stdout
+}
+
+fn assert_lean(toolkit: &Path, image: &Path) {
+    let sources = crate::common::files_under(&in_project("kernels/cuda"));
+    let kernels: usize =
+        sources.iter().map(|file| fs::read_to_string(file).unwrap().matches("\nKERNEL(").count()).sum();
+    let usage = Regex::new(r"Function (\w+):\s+REG:(\d+) STACK:(\d+) SHARED:\d+ LOCAL:(\d+)").unwrap();
+    for architecture in ARCHITECTURES {
+        let report = dump(toolkit, image, architecture, "--dump-resource-usage");
+        assert_eq!(usage.find_iter(&report).count(), kernels, "{report}");
+        for (_, [name, registers, stack, local]) in usage.captures_iter(&report).map(|found| found.extract())
+        {
+            println!("{architecture} {name}: {registers} registers");
+            // Spills go to the stack. So does the precise sine's reduction of huge angles.
+            let allowed_stack = if name == "rope_angles" { 32 } else { 0 };
+            assert!(
+                stack.parse::<u32>().unwrap() <= allowed_stack && local == "0",
+                "{name} spills on {architecture}"
+            );
+            let is_wide = name.ends_with("_256") || name.ends_with("_512");
+            assert!(
+                is_wide || registers.parse::<u32>().unwrap() <= THREE_BLOCKS,
+                "{name} has {registers} registers"
+            );
+        }
+        for function in dump(toolkit, image, architecture, "--dump-sass").split("Function : ").skip(1) {
+            let name = function.lines().next().unwrap();
+            for instruction in ["HMMA.16816.F32.BF16", "LDSM", "LDGSTS"] {
+                assert_eq!(
+                    function.contains(instruction),
+                    name.contains("_tensor"),
+                    "{instruction} in {name}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the CUDA toolkit"]
+fn the_embedded_kernels_use_tensor_cores_and_do_not_spill() {
+    let scratch = Scratch::with_models(&[]);
+    fs::write(scratch.path("kernels.fatbin"), ibb_kernels::cuda::IMAGE).unwrap();
+    assert_lean(&setting("TOOLKIT"), &scratch.path("kernels.fatbin"));
+}
+
+#[test]
+#[ignore = "needs the CUDA toolkits"]
+fn so_do_those_of_the_other_cuda_release() {
+    let (scratch, toolkit) = (Scratch::with_models(&[]), setting("OTHER_TOOLKIT"));
+    let mut nvcc = Command::new(toolkit.join("bin/nvcc"));
+    nvcc.current_dir(in_project("kernels/cuda")).args([
+        "-std=c++17",
+        "-O3",
+        "--fatbin",
+        "-I",
+        "ptx",
+        "module.cu",
+    ]);
+    for architecture in ARCHITECTURES {
+        nvcc.arg(format!("-gencode=arch={},code={architecture}", architecture.replace("sm", "compute")));
+    }
+    Ran::from(nvcc.arg("-o").arg(scratch.path("kernels.fatbin")).output().unwrap()).exits(0);
+    assert_lean(&toolkit, &scratch.path("kernels.fatbin"));
+}

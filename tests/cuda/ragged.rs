@@ -1,0 +1,89 @@
+//! Every route of every operation against the portable backend, on shapes that fill no tile, under
+//! AddressSanitizer.
+
+use ibb_kernels::cuda::{MixtureShape, Operation, Route, Shapes};
+use ibb_kernels::{Activation, Heads};
+
+use crate::stand_in::{Build, failure, self_test};
+
+pub fn attention(
+    query: usize,
+    key_value: usize,
+    size: usize,
+    window: Option<usize>,
+) -> (Heads, Option<usize>) {
+    (Heads { query, key_value, size }, window)
+}
+
+pub fn shapes() -> Shapes {
+    let mixture =
+        |hidden, width, count, chosen, activation| MixtureShape { hidden, width, count, chosen, activation };
+    Shapes {
+        products: vec![(2, 1), (70, 83), (264, 136), (33, 264)],
+        norms: vec![(1, 1), (84, 42), (256, 256), (2300, 575)],
+        gates: vec![(1, Activation::Silu), (84, Activation::GeluTanh), (2056, Activation::Silu)],
+        attentions: vec![
+            attention(2, 2, 8, None),
+            attention(6, 2, 64, Some(600)),
+            attention(5, 1, 80, Some(1)),
+            attention(2, 1, 128, None),
+            attention(2, 1, 256, Some(64)),
+            attention(3, 1, 512, Some(70)),
+            attention(32, 1, 16, Some(33)),
+        ],
+        mixtures: vec![
+            mixture(40, 22, 7, 3, Activation::GeluTanh),
+            mixture(136, 72, 37, 2, Activation::Silu),
+            mixture(9, 3, 2, 2, Activation::Silu),
+        ],
+        vocabularies: vec![2, 269, 4096, 20_011],
+        far: false,
+    }
+}
+
+#[track_caller]
+fn assert_passes(test: (Operation, Route), exact: bool, shapes: &Shapes) {
+    let failure = failure(Build::Sanitised.serve(&mut self_test(test, exact, shapes)));
+    assert!(failure.is_none(), "{test:?}: {}", failure.unwrap_or_default());
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn every_route_agrees_with_the_portable_backend() {
+    for operation in Operation::ALL {
+        operation.routes().iter().for_each(|&route| assert_passes((operation, route), false, &shapes()));
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn exact_routes_give_a_row_the_same_bits_in_any_batch() {
+    let shapes =
+        Shapes { attentions: vec![attention(3, 1, 64, None), attention(1, 1, 512, Some(70))], ..shapes() };
+    for operation in [Operation::Products, Operation::Norms, Operation::Attention, Operation::Experts] {
+        for &route in operation.routes().iter().filter(|&&route| operation.can_be_exact(route)) {
+            assert_passes((operation, route), true, &shapes);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn offsets_pass_32_bits() {
+    let shapes = Shapes {
+        far: true,
+        attentions: vec![attention(2, 2, 64, Some(100))],
+        norms: vec![(1100, 1100)],
+        ..shapes()
+    };
+    for operation in [Operation::Rows, Operation::Rope, Operation::Attention] {
+        for &route in operation.routes().iter().filter(|&&route| route != Route::Portable) {
+            assert_passes((operation, route), false, &shapes);
+        }
+    }
+    for operation in [Operation::Rows, Operation::Attention] {
+        let refusal =
+            failure(Build::Fast.serve(&mut self_test((operation, Route::Portable), false, &shapes)));
+        assert!(refusal.is_some_and(|text| text.contains("cannot read 2^32 values")));
+    }
+}
