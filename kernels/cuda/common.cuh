@@ -31,7 +31,8 @@ __device__ __forceinline__ float widen(bf16 value) {
 // Rounds to the nearest, ties to even. The carry would turn a GPU's NaN into a zero.
 __device__ __forceinline__ bf16 narrow(float value) {
     const unsigned bits = __float_as_uint(value);
-    return value != value ? bf16(0x7fc0) : bf16((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+    const unsigned rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return bf16(value != value ? 0x7fc0 : rounded);
 }
 
 __device__ __forceinline__ void load_chunk(float (&values)[CHUNK], const bf16* from) {

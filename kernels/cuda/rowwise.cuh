@@ -74,28 +74,34 @@ __device__ __forceinline__ float block_inverse_rms(float squares, unsigned width
     return inverse_rms(total, width, epsilon);
 }
 
+// A thread takes this many columns at a time, with no branch or store between their loads, so that they are
+// in flight together. Past the end it takes its first column again.
+constexpr unsigned AT_ONCE = 8;
+
+__device__ __forceinline__ unsigned own_column(unsigned first, unsigned i, unsigned width) {
+    return first + i * ROW_THREADS < width ? first + i * ROW_THREADS : first;
+}
+
 __device__ __forceinline__ float own_squares(const float* run, unsigned width) {
     float squares = 0;
-#pragma unroll 8
-    for (unsigned i = threadIdx.x; i < width; i += ROW_THREADS) squares = fmaf(run[i], run[i], squares);
+    for (unsigned first = threadIdx.x; first < width; first += AT_ONCE * ROW_THREADS) {
+#pragma unroll
+        for (unsigned i = 0; i < AT_ONCE; i++) {
+            const float value = run[own_column(first, i, width)];
+            squares = fmaf(value, first + i * ROW_THREADS < width ? value : 0, squares);
+        }
+    }
     return squares;
 }
 
-// Stores what `value` gives for each of a thread's columns. The compiler must assume that a store changes
-// what is read next, so several values are taken first, to have their loads in flight together.
 template <class T, class Value>
 __device__ __forceinline__ void fill_row(T* row, unsigned width, Value value) {
-    constexpr unsigned AT_ONCE = 8;
     for (unsigned first = threadIdx.x; first < width; first += AT_ONCE * ROW_THREADS) {
         T values[AT_ONCE];
 #pragma unroll
-        for (unsigned i = 0; i < AT_ONCE; i++) {
-            values[i] = first + i * ROW_THREADS < width ? value(first + i * ROW_THREADS) : T(0);
-        }
+        for (unsigned i = 0; i < AT_ONCE; i++) values[i] = value(own_column(first, i, width));
 #pragma unroll
-        for (unsigned i = 0; i < AT_ONCE; i++) {
-            if (first + i * ROW_THREADS < width) row[first + i * ROW_THREADS] = values[i];
-        }
+        for (unsigned i = 0; i < AT_ONCE; i++) row[own_column(first, i, width)] = values[i];
     }
 }
 
@@ -115,9 +121,10 @@ KERNEL(residual_norm, ROW_THREADS, 1, ResidualArgs) {
     if (args.out) {
         const Norm norm = args.next_norm;
         const float inverse = norm.weight ? block_inverse_rms(own_squares(x, width), width, norm.epsilon) : 1;
-        fill_row(args.out + u64(blockIdx.x) * args.out_stride, args.out_stride, [&](unsigned i) {
-            return i >= width ? bf16(0) : narrow(norm.weight ? x[i] * inverse * norm.weight[i] : x[i]);
-        });
+        bf16* out = args.out + u64(blockIdx.x) * args.out_stride;
+        fill_row(out, width,
+                 [&](unsigned i) { return narrow(norm.weight ? x[i] * inverse * norm.weight[i] : x[i]); });
+        if (width + threadIdx.x < args.out_stride) out[width + threadIdx.x] = 0;
     }
 }
 

@@ -45,8 +45,27 @@ struct Sampler {
     // Tokens with a lower key are left out.
     u64 least_key;
 
-    __device__ __forceinline__ float logit(unsigned token) const {
-        return !mask || mask[token / 32] >> token % 32 & 1 ? logits[token] : minus_infinity();
+    // Gives `visit` every STRIDE-th token, with its logit under the mask and without. Several are loaded
+    // before any is used, so that they are in flight together.
+    template <unsigned STRIDE, class Visit>
+    __device__ __forceinline__ void for_tokens(unsigned first, unsigned end, Visit visit) const {
+        constexpr unsigned TOGETHER = 8;
+        for (; first < end; first += TOGETHER * STRIDE) {
+            float values[TOGETHER];
+            unsigned words[TOGETHER];
+#pragma unroll
+            for (unsigned i = 0; i < TOGETHER; i++) {
+                const unsigned token = min(first + i * STRIDE, end - 1);
+                values[i] = logits[token];
+                words[i] = mask ? mask[token / 32] : ~0u;
+            }
+#pragma unroll
+            for (unsigned i = 0; i < TOGETHER; i++) {
+                const unsigned token = first + i * STRIDE;
+                if (token < end)
+                    visit(token, words[i] >> token % 32 & 1 ? values[i] : minus_infinity(), values[i]);
+            }
+        }
     }
 
     // Rises with the rank: by logit, and then by lower id.
@@ -62,27 +81,24 @@ struct Sampler {
     __device__ __forceinline__ unsigned find_peak() {
         u64 best = 0;
         bool is_broken = false;
-#pragma unroll 8
-        for (unsigned token = threadIdx.x; token < vocabulary; token += SAMPLE_THREADS) {
-            is_broken |= !isfinite(logits[token]);
-            best = max(best, key(token, logit(token)));
-        }
+        for_tokens<SAMPLE_THREADS>(threadIdx.x, vocabulary, [&](unsigned token, float logit, float unmasked) {
+            is_broken |= !isfinite(unmasked);
+            best = max(best, key(token, logit));
+        });
         if (__syncthreads_or(is_broken)) return NOT_FINITE;
         share_by_warp(by_warp, warp_max(best));
         for (unsigned warp = 0; warp < SAMPLE_WARPS; warp++) best = max(best, by_warp[warp]);
         const unsigned token = vocabulary - 1 - unsigned(best & ((1ull << id_bits) - 1));
-        peak = logit(token);
-        return peak == minus_infinity() ? NONE_ALLOWED : token;
+        peak = logits[token];
+        return best >> id_bits == ordered_bits(minus_infinity()) ? NONE_ALLOWED : token;
     }
 
     // Leaves in by_warp the weight of each `part` tokens from `first` to `end`, and returns their total.
     __device__ __forceinline__ u64 weigh_parts(unsigned first, unsigned end, unsigned part) const {
         const unsigned own_first = first + threadIdx.x / WARP * part, own_end = min(own_first + part, end);
         u64 sum = 0;
-#pragma unroll 8
-        for (unsigned token = own_first + threadIdx.x % WARP; token < own_end; token += WARP) {
-            sum += weight(token, logit(token));
-        }
+        for_tokens<WARP>(own_first + threadIdx.x % WARP, own_end,
+                         [&](unsigned token, float logit, float) { sum += weight(token, logit); });
         share_by_warp(by_warp, warp_sum(sum));
         sum = 0;
         for (unsigned warp = 0; warp < SAMPLE_WARPS; warp++) sum += by_warp[warp];
@@ -104,15 +120,12 @@ struct Sampler {
         for (int shift = 32 + id_bits - DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
             for (unsigned digit = 0; digit < SAMPLE_WARPS; digit++)
                 bins[digit * SAMPLE_THREADS + threadIdx.x] = 0;
-#pragma unroll 4
-            for (unsigned token = threadIdx.x; token < vocabulary; token += SAMPLE_THREADS) {
-                const float value = logit(token);
-                const u64 digits = key(token, value) >> shift;
-                if (digits >> DIGIT_BITS == prefix) {
-                    bins[digits % SAMPLE_WARPS * SAMPLE_THREADS + threadIdx.x] +=
-                        BY_WEIGHT ? weight(token, value) : 1;
-                }
-            }
+            for_tokens<SAMPLE_THREADS>(threadIdx.x, vocabulary, [&](unsigned token, float logit, float) {
+                const u64 digits = key(token, logit) >> shift;
+                if (digits >> DIGIT_BITS != prefix) return;
+                bins[digits % SAMPLE_WARPS * SAMPLE_THREADS + threadIdx.x] +=
+                    BY_WEIGHT ? weight(token, logit) : 1;
+            });
             __syncthreads();
             u64 sum = 0;
             for (unsigned thread = threadIdx.x % WARP; thread < SAMPLE_THREADS; thread += WARP) {
