@@ -8,9 +8,13 @@ use super::request::ConversationId;
 
 /// An engine is dealt no group while this many of its own wait for their first token. They fill
 /// the steps that pass before the next deal, and the rest stay free for whoever is ready first.
-const WAITING_GROUPS: usize = 4;
+const WAITING_GROUPS: usize = 3;
 /// A move computes the whole context again, which is worth about this many steps of reading it.
 const TOKENS_BEFORE_A_MOVE: usize = 1024;
+/// The last groups' steps have this many rows: about what a GPU computes while it reads the weights.
+const LAST_PACE_ROWS: usize = 384;
+/// Earlier steps have this many more for each group that an engine has yet to take.
+const PACE_ROWS_A_GROUP: usize = 15;
 
 /// The most conversations in play.
 #[derive(Clone, Copy)]
@@ -83,6 +87,15 @@ impl Dealer {
     /// The engines that have not failed.
     pub fn engines(&self) -> usize {
         self.hands.len()
+    }
+
+    /// The most rows that prompts should fill a step to. A reply gains one token a step, so smaller
+    /// steps near the end let replies finish beside the last prompts, and not after them.
+    pub fn pace(&self) -> usize {
+        match self.engines() {
+            0 | 1 => usize::MAX,
+            engines => LAST_PACE_ROWS + PACE_ROWS_A_GROUP * (self.queue.len() / engines),
+        }
     }
 
     pub fn engine_of(&self, conversation: ConversationId) -> Option<usize> {
@@ -162,5 +175,58 @@ impl Dealer {
         for members in held.chunk_by(|&a, &b| self.group_of[a] == self.group_of[b]).rev() {
             self.queue.push_front(members.iter().copied().collect());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn dealer(groups: usize, engines: usize, in_all: usize, on_each: usize) -> Dealer {
+        Dealer::new(std::iter::repeat_n(3, groups), engines, Caps { in_all, on_each })
+    }
+
+    fn deals(dealer: &mut Dealer) -> Vec<(ConversationId, usize)> {
+        std::iter::from_fn(|| dealer.deal(true)).map(|deal| (deal.conversation, deal.to)).collect()
+    }
+
+    #[test]
+    fn one_engine_is_filled_at_once_and_several_as_they_start_their_groups() {
+        let mut alone = dealer(799, 1, 512, 512);
+        assert_eq!((deals(&mut alone).len(), alone.pace()), (512, usize::MAX));
+        let mut several = dealer(799, 8, 4096, 512);
+        assert_eq!(deals(&mut several).len(), 8 * WAITING_GROUPS * 3);
+        several.stepped(1, &[3, 4, 5]);
+        assert_eq!(deals(&mut several), [(72, 1), (73, 1), (74, 1)]);
+    }
+
+    #[test]
+    fn a_group_that_the_caps_cut_goes_on_where_it_began() {
+        let mut dealer = dealer(3, 2, 3, 2);
+        assert_eq!(deals(&mut dealer), [(0, 0), (1, 0), (3, 1)]);
+        assert_eq!((dealer.end(3), deals(&mut dealer)), (Some(1), vec![(4, 1)]));
+        assert_eq!((dealer.end(0), deals(&mut dealer)), (Some(0), vec![(2, 0)]));
+    }
+
+    #[test]
+    fn a_failed_engines_conversations_come_first_unless_they_have_ended() {
+        let mut dealer = dealer(3, 2, 4, 2);
+        assert_eq!(deals(&mut dealer), [(0, 0), (1, 0), (3, 1), (4, 1)]);
+        dealer.retire(0);
+        assert_eq!([1, 3, 4].map(|id| dealer.end(id)), [None, Some(1), Some(1)]);
+        assert_eq!(deals(&mut dealer), [(5, 1), (0, 1)]);
+        dealer.end(5);
+        assert_eq!(deals(&mut dealer), [(2, 1)]);
+    }
+
+    #[test]
+    fn only_a_conversation_that_has_proved_long_moves_and_only_to_even_the_load() {
+        let mut dealer = dealer(1, 2, 8, 8);
+        deals(&mut dealer);
+        (1..TOKENS_BEFORE_A_MOVE).for_each(|_| dealer.stepped(0, &[0, 1, 2]));
+        assert_eq!(dealer.deal(true), None);
+        dealer.stepped(0, &[1, 2]);
+        assert_eq!(dealer.deal(false), Some(Deal { conversation: 2, to: 1, from: Some(0) }));
+        assert_eq!(dealer.deal(true), None);
     }
 }

@@ -75,6 +75,11 @@ impl Engine {
         self.scheduler.end_conversation(conversation);
     }
 
+    /// Cuts prompts to fill steps of at most `rows`, until it is called again.
+    pub fn set_pace(&mut self, rows: usize) {
+        self.scheduler.pace = rows;
+    }
+
     pub fn is_idle(&self) -> bool {
         self.scheduler.is_idle()
     }

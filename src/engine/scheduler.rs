@@ -16,6 +16,8 @@ pub struct Scheduler {
     step_rows: usize,
     /// Binds decoding too, unlike `step_rows`.
     row_limit: usize,
+    /// Lowers `step_rows` for the time being.
+    pub pace: usize,
     /// By conversation: the order of service, and of the rows in a batch.
     sequences: Vec<Sequence>,
     /// What each conversation that has started may come back to.
@@ -30,6 +32,7 @@ impl Scheduler {
             pools: pools.to_vec(),
             step_rows,
             row_limit: usize::MAX,
+            pace: usize::MAX,
             sequences: Vec::new(),
             pins: HashMap::new(),
             usage: Usage::default(),
@@ -62,7 +65,7 @@ impl Scheduler {
     /// Abandons the scheduled step, and limits later ones. The tree has learnt tokens whose keys
     /// may be missing, and other rows may have copied them, so it starts anew.
     pub fn shrink(&mut self, row_limit: usize) {
-        (self.row_limit, self.step_rows) = (row_limit, self.step_rows.min(row_limit));
+        self.row_limit = row_limit;
         self.tree = PrefixTree::new(&self.pools);
         self.pins.values_mut().for_each(Vec::clear);
         for sequence in &mut self.sequences {
@@ -76,7 +79,8 @@ impl Scheduler {
         batch.reset(self.pools.len());
         let decode_rows: usize =
             self.sequences.iter().filter(|sequence| sequence.decoding).map(Sequence::pending).sum();
-        let mut prefill_rows = self.step_rows.saturating_sub(decode_rows).max(self.step_rows.div_ceil(4));
+        let step_rows = self.step_rows.min(self.pace).min(self.row_limit);
+        let mut prefill_rows = step_rows.saturating_sub(decode_rows).max(step_rows.div_ceil(4));
         let mut may_start = true;
         for index in 0..self.sequences.len() {
             let sequence = &mut self.sequences[index];

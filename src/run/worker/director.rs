@@ -50,6 +50,8 @@ pub struct Director<'a, T, D> {
     jobs: Vec<(ConversationId, Job<T, D>)>,
     /// Jobs that have not come back.
     advancing: usize,
+    /// As the replicas were last told.
+    pace: Option<usize>,
     common_prefix: usize,
     ended: Ended,
     clock: Instant,
@@ -94,6 +96,7 @@ impl<'a, T: Send, D: Dialogue> Director<'a, T, D> {
             live: HashMap::new(),
             jobs: Vec::new(),
             advancing: 0,
+            pace: None,
             common_prefix,
             ended: Ended::default(),
             clock: Instant::now(),
@@ -111,6 +114,7 @@ impl<'a, T: Send, D: Dialogue> Director<'a, T, D> {
         rayon::in_place_scope(|pool| {
             while self.ended.count < self.trials.len() {
                 self.deal();
+                self.keep_pace();
                 ensure!(!self.live.is_empty(), "there is no replica with room for a trial");
                 for (id, job) in self.jobs.drain(..) {
                     pool.spawn(move |_| {
@@ -141,6 +145,13 @@ impl<'a, T: Send, D: Dialogue> Director<'a, T, D> {
             } else if let Some(sequence) = self.live(conversation).unsent.take() {
                 self.send(sequence);
             }
+        }
+    }
+
+    fn keep_pace(&mut self) {
+        let rows = self.dealer.pace();
+        if self.pace.replace(rows) != Some(rows) {
+            (0..self.links.len()).for_each(|replica| self.command(Some(replica), Command::Pace(rows)));
         }
     }
 

@@ -12,6 +12,7 @@ pub enum Command {
     Submit(Box<Sequence>),
     /// The conversation has ended or moved. If a reply is under way, it is sent back.
     Release(ConversationId),
+    Pace(usize),
 }
 
 pub enum Report {
@@ -61,6 +62,7 @@ fn run(engine: &mut Engine, commands: &Receiver<Command>, report: impl Fn(Report
         for command in awaited.into_iter().chain(commands.try_iter()) {
             match command {
                 Command::Submit(sequence) => engine.resume(*sequence),
+                Command::Pace(rows) => engine.set_pace(rows),
                 Command::Release(conversation) => {
                     if let Some(sequence) = engine.withdraw(conversation) {
                         report(Report::Released(Box::new(sequence)));
