@@ -1,4 +1,5 @@
 //! The scheduler's own time: 2,397 trials of this workload's lengths, through a null model.
+//! With the argument `replicas`, the simulated time of those trials on eight GPUs instead.
 
 mod common;
 
@@ -8,6 +9,7 @@ use std::time::Duration;
 use common::{time, verdict};
 use criterion::Criterion;
 use ibb_local::bench::NullEngine;
+use ibb_local::bench::simulation::{REPLICAS, Replies, SEEDS, TARGET_RATIO, Times};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -63,9 +65,31 @@ fn play(mut engine: NullEngine, concurrency: usize) -> Vec<(usize, Duration)> {
     steps
 }
 
+fn print_simulation() {
+    println!("Simulated seconds, under an assumed cost model.\n");
+    println!("| Replies | Seed | Work / {REPLICAS} | Longest trial | Run | Ratio | Target {TARGET_RATIO} |");
+    println!("|---|---|---|---|---|---|---|");
+    for replies in Replies::ALL {
+        for seed in SEEDS {
+            let times = Times::simulate(replies, seed).unwrap();
+            println!(
+                "| {replies:?} | {seed} | {:.1} | {:.1} | {:.1} | {:.3} | {} |",
+                times.work / REPLICAS as f64,
+                times.longest_trial,
+                times.run,
+                times.ratio(),
+                verdict(times.ratio() <= TARGET_RATIO)
+            );
+        }
+    }
+}
+
 fn main() {
     if !common::is_benchmarking() {
         return;
+    }
+    if std::env::args().any(|argument| argument == "replicas") {
+        return print_simulation();
     }
     let criterion = &mut Criterion::default().configure_from_args();
     for (name, pages, window, concurrency) in [

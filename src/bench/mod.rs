@@ -3,6 +3,7 @@
 mod cost;
 mod null;
 mod scripted;
+pub mod simulation;
 mod subject;
 
 pub use cost::Cost;
