@@ -20,6 +20,7 @@ use crate::engine::{Plan, PoolSize};
 const POOLS: [PoolSize; 2] =
     [PoolSize { window: None, pages: 400 }, PoolSize { window: Some(70), pages: 200 }];
 const PASSES: usize = 3;
+const COMMON_TOKENS: usize = 70;
 /// A case's prompt has this token plus its number, and no reply does.
 const FIRST_CASE_TOKEN: u32 = 1000;
 /// No drive of [`cases`] has fewer steps: one of its replies is this long.
@@ -86,7 +87,8 @@ fn cases(count: usize) -> Vec<Vec<Script>> {
     for trial in 0..count * PASSES {
         let case = trial / PASSES;
         let prompt =
-            [vec![9; 70], vec![FIRST_CASE_TOKEN + case as u32], vec![1; 20 + case * 7 % 50]].concat();
+            [vec![9; COMMON_TOKENS], vec![FIRST_CASE_TOKEN + case as u32], vec![1; 20 + case * 7 % 50]]
+                .concat();
         let mut requests = vec![request(prompt, rng.random(), LEAST_STEPS - trial * 7 % 50)];
         for _ in 0..rng.random_range(0..3) {
             let guide = rng.random_bool(0.5).then(|| guide.clone());
@@ -163,7 +165,7 @@ impl Observer for Record {
 
 fn allocation((concurrency, engine_concurrency): (usize, usize)) -> Allocation {
     let plan = Plan { pools: POOLS.to_vec(), conversations: engine_concurrency };
-    Allocation { cache_bytes: 0, concurrency, engine_concurrency, plan, common_prefix: 70 }
+    Allocation { cache_bytes: 0, concurrency, engine_concurrency, plan, common_prefix: COMMON_TOKENS }
 }
 
 impl Record {
@@ -206,6 +208,20 @@ fn any_replicas_give_the_same_replies_within_their_caps_and_keep_cases_whole() {
             assert!(record.most_open <= in_all);
             assert_eq!(homes.lock().unwrap().len(), cases.len(), "a case was on two replicas");
         }
+    }
+}
+
+#[test]
+fn each_case_is_computed_once_and_the_common_prefix_once_a_replica() {
+    let mut cases = cases(10);
+    cases.iter_mut().flatten().for_each(|script| script.requests.truncate(1));
+    let own: usize = cases.iter().map(|case| case[0].requests[0].prompt.len() - COMMON_TOKENS).sum();
+    for (count, caps) in [(1, (1, 1)), (1, (100, 100)), (8, (500, 100))] {
+        let mut record = Record::default();
+        record.play(&mut replicas(count, |_, _| Ok(())), &cases, caps).unwrap();
+        // A prompt's last token is always computed.
+        let most = count * COMMON_TOKENS + own + record.requests;
+        assert!((own..=most).contains(&(record.usage.computed_prompt_tokens as usize)), "{:?}", record.usage);
     }
 }
 
