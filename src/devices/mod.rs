@@ -37,7 +37,7 @@ pub struct Profile {
     /// Enough that reading the weights is a small part of a step.
     pub step_rows: usize,
     pub most_conversations: usize,
-    /// Memory that is not the model's, for each engine on each device.
+    /// Memory that is not the model's, on each device.
     pub reserve_bytes: usize,
     /// Whether that leaves out the activations, which then count by the model's shapes.
     pub counts_activations: bool,

@@ -7,7 +7,8 @@ use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use ibb_kernels::OutOfMemory;
 use ibb_kernels::cuda::{Cuda, Operation, Routes, Shapes};
 use serde::{Deserialize, Serialize};
 
@@ -124,6 +125,10 @@ pub fn choose_routes(
             return Ok((routes, sentences));
         };
         let operation = pending[index];
+        ensure!(
+            !cause.ends_with(&OutOfMemory.to_string()),
+            "cuda:{ordinal} has too little free memory to test its kernels; free some, or leave it out of --devices"
+        );
         let failure =
             format!("{} {operation} failed the self-test on cuda:{ordinal} ({cause})", routes.of(operation));
         let earlier: String = sentences.iter().map(|sentence| format!("\n  {sentence}")).collect();

@@ -66,9 +66,19 @@ pub fn test(ordinal: usize, shapes: &Shapes, say: Say) -> Result<Found> {
     for rank in 0..Operation::Products.routes().len() {
         passed.extend(run("default", nth_routes(rank), false, shapes)?);
     }
-    let exact_routes = first_passing(&run("exact", nth_routes(0), true, shapes)?);
-    let far = [Operation::Rows, Operation::Rope, Operation::Attention]
-        .map(|operation| (operation, operation.routes()[0]));
-    run("offsets past 2^32", far.into(), false, &Shapes { far: true, ..shapes.clone() })?;
-    Ok(Found { all_passed, routes: first_passing(&passed), exact_routes })
+    let mut exact = Vec::new();
+    for rank in 0..Operation::Products.routes().len() {
+        let mut tests: Vec<_> = nth_routes(rank);
+        tests.retain(|&(operation, route)| {
+            operation.can_be_exact(route) && exact.iter().all(|(done, _)| *done != operation)
+        });
+        exact.extend(run("exact", tests, true, shapes)?);
+    }
+    let routes = first_passing(&passed);
+    let far = [Operation::Rows, Operation::Rope, Operation::Attention].into_iter();
+    let far = far
+        .filter_map(|operation| Some((operation, routes?.of(operation))))
+        .filter(|&(_, route)| route != Route::Portable);
+    run("offsets past 2^32", far.collect(), false, &Shapes { far: true, ..shapes.clone() })?;
+    Ok(Found { all_passed, routes, exact_routes: first_passing(&exact) })
 }

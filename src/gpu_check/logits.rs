@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use candle_core::Device;
 use ibb_kernels::cuda::{Cuda, Routes};
 use ibb_kernels::{Backend, Batch, Cpu, Draw, Level, PAGE_TOKENS, Portable};
@@ -18,8 +18,8 @@ use crate::model::{Decoder, StoredModel};
 const REPLY_TOKENS: usize = 12;
 /// In standard deviations of the logits. Rounding to bf16 gives a few hundredths; one wrong page, most of one.
 const TOLERANCE: f32 = 0.15;
-/// A rounding can send a token to another expert, on any backend. So the worst rows are left out.
-const JUDGED_SHARE: f32 = 0.8;
+/// Or this many times the error of a CPU that rounds activations as a GPU does, if that is more.
+const CPU_ERRORS: f32 = 2.0;
 
 /// By position; no two of the sequences sample at the same one.
 type Logits = BTreeMap<u32, Vec<f32>>;
@@ -67,8 +67,9 @@ fn logits<B: Backend>(
     Ok(logits.try_iter().collect())
 }
 
-/// A row's root-mean-square error over the spread of its logits: of the judged row, and of the worst.
-fn errors(actual: &Logits, expected: &Logits) -> [f32; 2] {
+/// A row's root-mean-square error over the spread of its logits: the worst row's. A rounding can send a
+/// token to another expert, on any backend, so with experts it is the median row's.
+fn error(model: &StoredModel, actual: &Logits, expected: &Logits) -> f32 {
     let error = |(actual, expected): (&Vec<f32>, &Vec<f32>)| {
         let mean = expected.iter().sum::<f32>() / expected.len() as f32;
         let spread: f32 = expected.iter().map(|logit| (logit - mean).powi(2)).sum();
@@ -76,7 +77,13 @@ fn errors(actual: &Logits, expected: &Logits) -> [f32; 2] {
     };
     let mut errors: Vec<f32> = actual.values().zip(expected.values()).map(error).collect();
     errors.sort_by(f32::total_cmp);
-    [errors[(JUDGED_SHARE * errors.len() as f32) as usize], errors[errors.len() - 1]]
+    let (median, worst) = (errors[errors.len() / 2], errors[errors.len() - 1]);
+    let has_experts = model.description.layers.iter().any(|layer| layer.experts.is_some());
+    match actual.keys().eq(expected.keys()) && worst.is_finite() {
+        true if has_experts => median,
+        true => worst,
+        false => f32::INFINITY,
+    }
 }
 
 pub fn compare(
@@ -88,29 +95,31 @@ pub fn compare(
     say: Say,
 ) -> Result<bool> {
     say(
-        "\n## Logits\n\nOn generated models with peaked attention. A row's error against f32 on the CPU, in standard",
+        "\n## Logits\n\nOn generated models with peaked attention. The worst row's error against f32 on the CPU (with",
     );
-    say(&format!(
-        "deviations of its logits: the 80th percentile, which must be under {TOLERANCE}, and the worst.\n"
-    ));
-    say("| Model | CPU backend | GPU | Result | `--exact` repeats in other batches |\n|---|---|---|---|---|");
-    let cpu = Arc::new(Cpu::new(Level::from_environment()?, rayon::current_num_threads())?);
+    say("experts, the median row's), in standard deviations of its logits.\n");
+    say(
+        "| Model | CPU, in bf16 | Allowed | GPU | Result | `--exact` repeats in other batches |\n|---|---|---|---|---|---|",
+    );
+    let level = Level::available().into_iter().find(|level| level.rounds_activations());
+    let cpu =
+        Arc::new(Cpu::new(level.context("no CPU level rounds activations")?, rayon::current_num_threads())?);
     let gpu = Arc::new(Cuda::new(ordinal, routes, false)?);
     let exact = exact_routes.map(|routes| Cuda::new(ordinal, routes, true).map(Arc::new)).transpose()?;
     let mut all_agree = true;
     for (name, model) in models {
         let expected = logits(&Arc::new(Portable::new(Device::Cpu)), model, length, 512)?;
         let [on_cpu, on_gpu] = [logits(&cpu, model, length, 512)?, logits(&gpu, model, length, length / 2)?];
-        let [on_cpu, on_gpu] = [on_cpu, on_gpu].map(|logits| errors(&logits, &expected));
-        let agrees = on_gpu[0] < TOLERANCE && on_gpu[1].is_finite();
+        let [on_cpu, on_gpu] = [on_cpu, on_gpu].map(|logits| error(model, &logits, &expected));
+        let allowed = TOLERANCE.max(CPU_ERRORS * on_cpu);
+        let agrees = on_gpu < allowed && allowed.is_finite();
         let repeats = exact.as_ref().map(|exact| {
             let once = logits(exact, model, length, 2 * length)?;
-            anyhow::Ok(errors(&once, &expected)[0] < TOLERANCE && once == logits(exact, model, length, 53)?)
+            anyhow::Ok(error(model, &once, &expected) < allowed && once == logits(exact, model, length, 53)?)
         });
         let repeats = repeats.transpose()?;
-        let [on_cpu, on_gpu] = [on_cpu, on_gpu].map(|[judged, worst]| format!("{judged:.3}, {worst:.3}"));
         say(&format!(
-            "| {name} | {on_cpu} | {on_gpu} | {} | {} |",
+            "| {name} | {on_cpu:.3} | {allowed:.3} | {on_gpu:.3} | {} | {} |",
             verdict(agrees),
             repeats.map_or("not run", verdict)
         ));

@@ -39,7 +39,7 @@ fn gemma4(hidden: usize, head_size: usize, window: usize, experts: usize, vocabu
         "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "full_attention"],
         "num_kv_shared_layers": 2, "sliding_window": window, "num_attention_heads": 4, "num_key_value_heads": 2,
         "head_dim": head_size, "global_head_dim": 2 * head_size, "attention_k_eq_v": true,
-        "num_global_key_value_heads": 1, "hidden_size_per_layer_input": hidden / 4, "enable_moe_block": true,
+        "num_global_key_value_heads": 1, "hidden_size_per_layer_input": hidden / 4, "enable_moe_block": experts > 0,
         "num_experts": experts, "top_k_experts": experts / 4, "moe_intermediate_size": hidden / 4,
         "vocab_size": vocabulary, "final_logit_softcapping": 30,
     })
@@ -52,7 +52,8 @@ impl Scale {
             compared: vec![
                 ("dense, heads of 64", llama(3, 512, 1408, [9, 3, 64], 4099)),
                 ("dense, heads of 128", llama(3, 1024, 2816, [8, 2, 128], 8192)),
-                ("Gemma 4 with experts, heads of 256 and 512", gemma4(512, 256, 512, 32, 4096)),
+                ("Gemma 4, heads of 256 and 512", gemma4(512, 256, 512, 0, 4096)),
+                ("Gemma 4 with experts", gemma4(512, 64, 512, 32, 4096)),
             ],
             prompt_tokens: 1500,
             timed: llama(32, 4096, 14_336, [32, 8, 128], 128_256),

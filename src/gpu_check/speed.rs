@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::sync::mpsc::channel;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use ibb_kernels::Backend;
-use ibb_kernels::cuda::{Ceilings, Cuda, Routes};
+use ibb_kernels::cuda::{Ceilings, Cuda, Operation, Routes};
 
-use super::Say;
 use super::meter::Meter;
 use super::models::Scale;
 use super::workload::{Limit, Played, Workload};
+use super::{Say, pools};
 use crate::bench::Cost;
 use crate::devices::GPU_PROFILE;
 use crate::engine::{Engine, Request};
@@ -23,6 +23,8 @@ const COMPARED_CASES: usize = 2;
 /// For activations, which the portable route needs most of.
 const WORK_BYTES: usize = 6 << 30;
 
+type Loaded = (Arc<Cuda>, Decoder<Cuda>);
+
 struct Track<'a> {
     model: &'a StoredModel,
     cost: Arc<Cost>,
@@ -31,15 +33,18 @@ struct Track<'a> {
 }
 
 impl Track<'_> {
+    /// The weights alone, to be shared by the timings of one backend.
+    fn load(&self, backend: &Arc<Cuda>) -> Result<Loaded> {
+        Ok((backend.clone(), Decoder::load(backend.clone(), self.model, &pools(self.model, 1))?))
+    }
+
     /// What was played, and its roofline in seconds.
-    fn time(&self, backend: &Arc<Cuda>, workload: Workload, limit: Limit) -> Result<Option<(Played, f64)>> {
+    fn time(&self, (backend, weights): &Loaded, workload: Workload, limit: Limit) -> Result<(Played, f64)> {
         // More could never be filled.
         let useful = workload.trials() * workload.shape().longest * self.cost.cache_bytes_per_token();
-        let Some(plan) = workload.shape().plan(&self.model.description.pools(), self.cache_bytes.min(useful))
-        else {
-            return Ok(None);
-        };
-        let (model, (floors, seen)) = (Decoder::load(backend.clone(), self.model, &plan.pools)?, channel());
+        let plan = workload.shape().plan(&self.model.description.pools(), self.cache_bytes.min(useful));
+        let plan = plan.context("the workload does not fit its cache")?;
+        let (model, (floors, seen)) = (weights.sibling(&plan.pools)?, channel());
         let meter = Meter {
             model,
             cost: self.cost.clone(),
@@ -65,13 +70,14 @@ impl Track<'_> {
         played.usage.seconds += unfinished.elapsed().as_secs_f64();
         drop(engine);
         backend.wait()?;
-        Ok(Some((played, seen.try_iter().sum())))
+        Ok((played, seen.try_iter().sum()))
     }
 }
 
 pub fn measure(ordinal: usize, routes: Routes, model: &StoredModel, scale: &Scale, say: Say) -> Result<()> {
-    let [ours, portable] =
-        [routes, Routes::PORTABLE].map(|routes| Cuda::new(ordinal, routes, false).map(Arc::new));
+    // The portable draw is a full sort on the host, which would flatter us.
+    let compared = Routes::PORTABLE.with(Operation::Sampling, routes.of(Operation::Sampling));
+    let [ours, portable] = [routes, compared].map(|routes| Cuda::new(ordinal, routes, false).map(Arc::new));
     let (ours, portable) = (ours?, portable?);
     let ceilings = ours.ceilings(scale.ceiling_side)?;
     say(&format!(
@@ -81,19 +87,24 @@ pub fn measure(ordinal: usize, routes: Routes, model: &StoredModel, scale: &Scal
         model.weight_bytes as f64 / 2e9
     ));
     let cache_bytes = ours.free_bytes()?.saturating_sub(model.weight_bytes + WORK_BYTES);
+    if scale
+        .workloads
+        .iter()
+        .any(|(_, workload)| workload.shape().least_bytes(&model.description.pools()) > cache_bytes)
+    {
+        say("\nNot measured: the GPU has too little free memory for this model.");
+        return Ok(());
+    }
     let track = Track { model, cost: Arc::new(Cost::new(model)?), ceilings, cache_bytes };
 
     say(
         "\n| Workload | Trials finished | Prompt tokens | Generated | Seconds | Roofline | Share | Aim of 50% |",
     );
     say("|---|---|---|---|---|---|---|---|");
+    let loaded = track.load(&ours)?;
     for (name, workload) in scale.workloads {
-        let Some((Played { usage, finished_trials, .. }, floor)) =
-            track.time(&ours, workload, Limit::Time(scale.time_limit))?
-        else {
-            say("\nNot measured: the GPU has too little free memory for this model.");
-            return Ok(());
-        };
+        let (Played { usage, finished_trials, .. }, floor) =
+            track.time(&loaded, workload, Limit::Time(scale.time_limit))?;
         let share = floor / usage.seconds;
         say(&format!(
             "| {name} | {finished_trials} of {} | {} | {} | {:.1} | {floor:.1} | {:.0}% | {} |",
@@ -108,12 +119,20 @@ pub fn measure(ordinal: usize, routes: Routes, model: &StoredModel, scale: &Scal
 
     say(&format!("\nThe same steps of {COMPARED_CASES} cases on both backends.\n"));
     say("| Workload | Steps | Portable, seconds | Ours, seconds | Ratio |\n|---|---|---|---|---|");
-    for (name, workload) in scale.workloads {
-        let workload = Workload { cases: COMPARED_CASES, ..workload };
-        let Some((slow, _)) = track.time(&portable, workload, Limit::Time(scale.time_limit / 2))? else {
-            continue;
-        };
-        let Some((fast, _)) = track.time(&ours, workload, Limit::Steps(slow.steps))? else { continue };
+    let workloads =
+        scale.workloads.map(|(name, workload)| (name, Workload { cases: COMPARED_CASES, ..workload }));
+    // The device need not hold two copies.
+    drop(loaded);
+    ours.wait()?;
+    let loaded = track.load(&portable)?;
+    let slow =
+        workloads.map(|(_, workload)| track.time(&loaded, workload, Limit::Time(scale.time_limit / 2)));
+    drop(loaded);
+    portable.wait()?;
+    let loaded = track.load(&ours)?;
+    for ((name, workload), slow) in workloads.into_iter().zip(slow) {
+        let (slow, _) = slow?;
+        let (fast, _) = track.time(&loaded, workload, Limit::Steps(slow.steps))?;
         let [slow_seconds, fast_seconds] = [slow.usage.seconds, fast.usage.seconds];
         say(&format!(
             "| {name} | {} | {slow_seconds:.1} | {fast_seconds:.1} | {:.1}x |",

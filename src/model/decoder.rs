@@ -1,7 +1,7 @@
 //! The one decoder: a flat batch in, logits for the rows that sample out.
 //!
 //! Its layers are cut into stages, one a device. There are as many decoders as stages; they share the
-//! weights, and each has its own caches, so that every device can have a batch to work on.
+//! weights and activations, and each has its own caches, so that every device can have a batch.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,24 +10,20 @@ use anyhow::{Context, Result};
 use ibb_kernels::{Backend, Batch, Draw, OutOfMemory};
 
 use super::loading::StoredModel;
-use super::stage::{Stage, State};
+use super::stage::{Live, Stage, State};
 use super::turns::{Turn, Turns};
 use crate::engine::{Model, PoolSize};
 use crate::parallel::on_threads;
 
-const NO_LAYERS: &str = "the decoder has no layers";
+const NO_LOGITS: &str = "no step has made logits to draw from";
 
 pub struct Decoder<B: Backend> {
-    places: Vec<Place<B>>,
+    places: Vec<(Shared<B>, State<B>)>,
     /// The last stage's, from the logits to the draw: another batch must not be queued between them.
-    turn: Option<Turn>,
+    turn: Option<(Arc<Stage<B>>, Turn<Live<B>>)>,
 }
 
-struct Place<B: Backend> {
-    stage: Arc<Stage<B>>,
-    turns: Arc<Turns>,
-    state: State<B>,
-}
+type Shared<B> = (Arc<Stage<B>>, Arc<Turns<Live<B>>>);
 
 impl<B: Backend> Decoder<B> {
     /// `layers` must be cut at [`super::Description::cuts`], and `pools` follow its `pools`.
@@ -38,14 +34,17 @@ impl<B: Backend> Decoder<B> {
         pools: &[PoolSize],
     ) -> Result<Vec<Self>> {
         let load = |(backend, layers): (&Arc<B>, &Range<usize>)| {
-            Ok((Arc::new(Stage::load(backend.clone(), model, layers.clone())?), Arc::new(Turns::default())))
+            let stage = Stage::load(backend.clone(), model, layers.clone())?;
+            let turns = Turns::new(stage.live()?);
+            Ok((Arc::new(stage), turns))
         };
         let stages = on_threads(backends.iter().zip(layers), load).into_iter().collect::<Result<Vec<_>>>()?;
-        let place = |(stage, turns): &(Arc<Stage<B>>, Arc<Turns>)| {
-            Ok(Place { stage: stage.clone(), turns: turns.clone(), state: stage.state(pools)? })
-        };
-        let decoder = |_| Ok(Self { places: stages.iter().map(place).collect::<Result<_>>()?, turn: None });
-        stages.iter().map(decoder).collect()
+        stages.iter().map(|_| Self::over(stages.iter(), pools)).collect()
+    }
+
+    fn over<'a>(stages: impl Iterator<Item = &'a Shared<B>>, pools: &[PoolSize]) -> Result<Self> {
+        let place = |shared: &Shared<B>| Ok((shared.clone(), shared.0.state(pools)?));
+        Ok(Self { places: stages.map(place).collect::<Result<_>>()?, turn: None })
     }
 
     /// On one device.
@@ -55,18 +54,24 @@ impl<B: Backend> Decoder<B> {
         Ok(Self::load_split(&[backend], &[layers], model, pools)?.remove(0))
     }
 
-    /// The last step's logits.
+    /// The same weights, with caches of its own.
+    #[cfg(feature = "cuda")]
+    pub fn sibling(&self, pools: &[PoolSize]) -> Result<Self> {
+        Self::over(self.places.iter().map(|(shared, _)| shared), pools)
+    }
+
+    /// The last step's logits, until they are drawn from.
     #[cfg(any(test, feature = "cuda"))]
     pub fn logits(&self) -> Result<Vec<Vec<f32>>> {
-        let Place { stage, state, .. } = self.places.last().context(NO_LAYERS)?;
-        stage.logits(state)
+        let (stage, live) = self.turn.as_ref().context(NO_LOGITS)?;
+        stage.logits(live)
     }
 }
 
 /// Passes the error on; if memory ran out, after making room for the smaller steps that follow.
-fn recover<B: Backend, T>(stage: &Stage<B>, state: &mut State<B>, error: anyhow::Error) -> Result<T> {
+fn recover<B: Backend, T>(stage: &Stage<B>, live: &mut Live<B>, error: anyhow::Error) -> Result<T> {
     if error.is::<OutOfMemory>() {
-        stage.shrink(state)?;
+        stage.shrink(live)?;
     }
     Err(error)
 }
@@ -75,19 +80,19 @@ impl<B: Backend> Model for Decoder<B> {
     fn forward(&mut self, batch: &Batch) -> Result<()> {
         self.turn = None;
         let mut handed = None;
-        for Place { stage, turns, state } in &mut self.places {
-            let turn = turns.take();
-            handed = stage.forward(batch, handed, state).or_else(|error| recover(stage, state, error))?;
+        for ((stage, turns), state) in &mut self.places {
+            let mut live = turns.take();
+            let outcome = stage.forward(batch, handed, state, &mut live);
+            handed = outcome.or_else(|error| recover(stage, &mut live, error))?;
             if handed.is_none() && !batch.sampled.is_empty() {
-                self.turn = Some(turn);
+                self.turn = Some((stage.clone(), live));
             }
         }
         Ok(())
     }
 
     fn sample(&mut self, draws: &[Draw]) -> Result<Vec<u32>> {
-        let _turn = self.turn.take().context("no step has made logits to draw from")?;
-        let Place { stage, state, .. } = self.places.last_mut().context(NO_LAYERS)?;
-        stage.sample(state, draws).or_else(|error| recover(stage, state, error))
+        let (stage, mut live) = self.turn.take().context(NO_LOGITS)?;
+        stage.sample(&live, draws).or_else(|error| recover(&stage, &mut live, error))
     }
 }

@@ -30,16 +30,16 @@ pub struct Stage<B: Backend> {
     last_storing: Option<usize>,
 }
 
-/// One decoder's caches, and what keeps its allocations from step to step.
+/// One decoder's share of the stage.
 pub struct State<B: Backend> {
-    plan: B::Plan,
-    sampled_rows: Vec<Row>,
-    live: Live<B>,
-}
-
-struct Live<B: Backend> {
     /// Layers that own a cache come before those that borrow one.
     caches: Vec<B::Cache>,
+    plan: B::Plan,
+    sampled_rows: Vec<Row>,
+}
+
+/// The activations, which keep their allocations from step to step.
+pub struct Live<B: Backend> {
     angles: Vec<B::Rows>,
     layer_inputs: B::Rows,
     residual: B::Rows,
@@ -102,21 +102,23 @@ impl<B: Backend> Stage<B> {
         let attentions = self.description.layers[self.layers.clone()].iter().map(|layer| &layer.attention);
         let owners = attentions.zip(&self.pool_of).filter(|(attention, _)| attention.owns_cache());
         let caches = owners.map(|(attention, &pool)| backend.cache(attention.heads, pools[pool].pages));
-        let live = self.live(caches.collect::<Result<_>>()?)?;
-        Ok(State { plan: B::Plan::default(), sampled_rows: Vec::new(), live })
+        Ok(State {
+            caches: caches.collect::<Result<_>>()?,
+            plan: B::Plan::default(),
+            sampled_rows: Vec::new(),
+        })
     }
 
     /// Frees the activations, which have grown to the largest step so far.
-    pub fn shrink(&self, state: &mut State<B>) -> Result<()> {
+    pub fn shrink(&self, live: &mut Live<B>) -> Result<()> {
         self.backend.release_workspace();
-        state.live = self.live(std::mem::take(&mut state.live.caches))?;
+        *live = self.live()?;
         Ok(())
     }
 
-    fn live(&self, caches: Vec<B::Cache>) -> Result<Live<B>> {
+    pub fn live(&self) -> Result<Live<B>> {
         let backend = &*self.backend;
         Ok(Live {
-            caches,
             angles: self.frequencies.iter().map(|_| backend.empty()).collect::<Result<_>>()?,
             layer_inputs: backend.empty()?,
             residual: backend.empty()?,
@@ -135,8 +137,9 @@ impl<B: Backend> Stage<B> {
         batch: &Batch,
         handed: Option<Handover>,
         state: &mut State<B>,
+        live: &mut Live<B>,
     ) -> Result<Option<Handover>> {
-        let (backend, State { plan, sampled_rows, live }) = (&*self.backend, state);
+        let (backend, State { caches, plan, sampled_rows }) = (&*self.backend, state);
         sampled_rows.clear();
         sampled_rows.extend(batch.sampled.iter().map(|&row| batch.rows[row as usize]));
         let attentions = self.attentions(batch, sampled_rows);
@@ -146,14 +149,14 @@ impl<B: Backend> Stage<B> {
         let layers = &self.weights.layers;
         backend.operand(&live.residual, Some(&layers[0].before_attention), &mut live.normed)?;
         for (index, weights) in layers.iter().enumerate() {
-            self.project_heads(index, step, live)?;
+            self.project_heads(index, step, caches, live)?;
             if Some(index) == self.last_storing && batch.sampled.len() < batch.rows.len() {
                 if batch.sampled.is_empty() {
                     return Ok(None);
                 }
                 self.keep_sampled(step, live)?;
             }
-            self.attend(index, step, live)?;
+            self.attend(index, step, caches, live)?;
             let next_norm = layers.get(index + 1).map(|next| &next.before_attention);
             let then = (weights.scalar.unwrap_or(1.0), next_norm.or(self.weights.final_norm.as_ref()));
             self.feed_forward(weights, if weights.input_gate.is_some() { (1.0, None) } else { then }, live)?;
@@ -179,13 +182,13 @@ impl<B: Backend> Stage<B> {
             .map(|()| None)
     }
 
-    pub fn sample(&self, state: &State<B>, draws: &[Draw]) -> Result<Vec<u32>> {
-        self.backend.sample(&state.live.logits, draws)
+    pub fn sample(&self, live: &Live<B>, draws: &[Draw]) -> Result<Vec<u32>> {
+        self.backend.sample(&live.logits, draws)
     }
 
     #[cfg(any(test, feature = "cuda"))]
-    pub fn logits(&self, state: &State<B>) -> Result<Vec<Vec<f32>>> {
-        Ok(self.backend.download(&state.live.logits)?.to_vec2()?)
+    pub fn logits(&self, live: &Live<B>) -> Result<Vec<Vec<f32>>> {
+        Ok(self.backend.download(&live.logits)?.to_vec2()?)
     }
 
     fn attentions<'a>(&self, batch: &'a Batch, sampled_rows: &'a [Row]) -> Vec<Attention<'a>> {
@@ -239,7 +242,13 @@ impl<B: Backend> Stage<B> {
         Ok(())
     }
 
-    fn project_heads(&self, index: usize, step: &Step<B>, live: &mut Live<B>) -> Result<()> {
+    fn project_heads(
+        &self,
+        index: usize,
+        step: &Step<B>,
+        caches: &mut [B::Cache],
+        live: &mut Live<B>,
+    ) -> Result<()> {
         let (attention, weights) =
             (&self.description.layers[self.layers.start + index].attention, &self.weights.layers[index]);
         self.backend.linear(&live.normed, &weights.qkv, &mut live.projected)?;
@@ -250,15 +259,15 @@ impl<B: Backend> Stage<B> {
             value_norm: weights.value_norm.as_ref(),
             angles: attention.rope.map(|rope| &live.angles[rope]),
         };
-        let store = live.caches.get_mut(index).map(|cache| (cache, step, self.pool_of[index]));
+        let store = caches.get_mut(index).map(|cache| (cache, step, self.pool_of[index]));
         self.backend.rope_and_store(&mut live.projected, &transform, store)
     }
 
-    fn attend(&self, index: usize, step: &Step<B>, live: &mut Live<B>) -> Result<()> {
+    fn attend(&self, index: usize, step: &Step<B>, caches: &[B::Cache], live: &mut Live<B>) -> Result<()> {
         let weights = &self.weights.layers[index];
         let cache = match self.description.layers[self.layers.start + index].attention.source {
-            KeySource::Layer(owner) => &live.caches[owner - self.layers.start],
-            KeySource::Projected | KeySource::KeysAsValues => &live.caches[index],
+            KeySource::Layer(owner) => &caches[owner - self.layers.start],
+            KeySource::Projected | KeySource::KeysAsValues => &caches[index],
         };
         self.backend.attend(&live.projected, cache, (step, index), &mut live.inner)?;
         let then = (1.0, Some(&weights.before_mlp));

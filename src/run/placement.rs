@@ -48,21 +48,24 @@ impl Fitting<'_> {
         plan.map(|plan| plan.pools).unwrap_or_default()
     }
 
-    fn work_bytes(&self) -> usize {
+    /// A device's engines take turns with one set of activations.
+    fn work_bytes(&self, has_head: bool) -> usize {
         let Profile { step_rows, most_conversations, reserve_bytes, counts_activations, .. } = self.profile;
-        let logits = most_conversations * self.description.vocabulary * size_of::<f32>();
+        let logits =
+            usize::from(has_head) * most_conversations * self.description.vocabulary * size_of::<f32>();
         reserve_bytes + if counts_activations { step_rows * self.description.row_bytes() + logits } else { 0 }
     }
 
     fn need(&self, layers: Range<usize>, engines: usize, pools: &[PoolSize]) -> Need {
         let cache =
             self.description.layers[layers.clone()].iter().map(|layer| cache_bytes(&layer.attention, pools));
+        let work = self.work_bytes(layers.end == self.layer_bytes.len());
         let is_whole = layers.len() == self.layer_bytes.len();
         let weights = if is_whole { self.weight_bytes } else { self.layer_bytes[layers].iter().sum() };
         Need {
             weights: weights * self.profile.size_factor,
             cache: cache.fold(0, usize::saturating_add).saturating_mul(engines * self.profile.size_factor),
-            work: engines * self.work_bytes(),
+            work,
         }
     }
 
@@ -102,7 +105,7 @@ impl Fitting<'_> {
 
     /// Balanced for the given budget, or for about the default one; or else for the least.
     pub fn stages(&self, count: usize, budget: Option<usize>) -> Option<Vec<Range<usize>>> {
-        let spare = self.free_bytes.saturating_sub(self.weight_bytes / count + count * self.work_bytes());
+        let spare = self.free_bytes.saturating_sub(self.weight_bytes / count + self.work_bytes(false));
         let balanced = self.cut(count, budget.unwrap_or(spare))?;
         let must_fit = budget.unwrap_or(0);
         if self.fits(&balanced, must_fit) { Some(balanced) } else { self.cut(count, must_fit) }
@@ -175,7 +178,8 @@ mod tests {
             (8, 79, Some(2)),
             (3, 79, Some(3)),
             (8, 47, Some(4)),
-            (7, 47, Some(7)),
+            (5, 47, Some(5)),
+            (8, 31, Some(8)),
             (1, 79, None),
         ] {
             let fitting = fitting(&description, &layer_bytes, free * GIB);

@@ -12,6 +12,9 @@ pub const CHUNK: usize = 8;
 /// Activations have room for a whole number of these, since `--exact` multiplies this many at a time.
 pub const ROW_BLOCK: usize = 256;
 
+/// A large matrix goes up in parts of about this many values, so that the host never holds it twice.
+const UPLOAD_VALUES: usize = 1 << 20;
+
 /// f32 rows lie end to end; bf16 rows are padded with zeros to whole chunks.
 #[derive(Clone)]
 pub struct Grid<T> {
@@ -45,7 +48,13 @@ impl<T: Element> Grid<T> {
     /// For what keeps its shape.
     pub fn of(gpu: &Gpu, values: &Tensor) -> Result<Self> {
         let (count, width) = values.dims2()?;
-        Ok(Self { buffer: Buffer::of(gpu, &Self::padded(values)?)?, count, width })
+        let mut grid = Self { buffer: Buffer::default(), count, width };
+        grid.buffer.reserve(gpu, count * grid.stride())?;
+        let part_rows = UPLOAD_VALUES.div_ceil(width.max(1));
+        for first in (0..count).step_by(part_rows) {
+            grid.write_rows(gpu, first, &values.narrow(0, first, part_rows.min(count - first))?)?;
+        }
+        Ok(grid)
     }
 
     pub fn zeros(gpu: &Gpu, count: usize, width: usize) -> Result<Self> {

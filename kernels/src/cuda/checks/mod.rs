@@ -25,7 +25,7 @@ const ROUNDED: f32 = 2e-2;
 /// More than one of `--exact`'s blocks.
 const ROWS: usize = 270;
 /// Smaller batches out of those rows, which take other algorithms, tiles and splits.
-const PARTS: [Range<usize>; 3] = [0..1, 37..140, ROWS - 5..ROWS];
+const PARTS: [Range<usize>; 4] = [0..1, 37..140, ROWS - 5..ROWS, 129..ROWS];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MixtureShape {
@@ -60,10 +60,12 @@ fn random(seed: u64, rows: usize, width: usize) -> Result<Tensor> {
     Ok(Tensor::from_vec(values, (rows, width), &Device::Cpu)?)
 }
 
-/// Weights that keep a product about as large as its input.
+/// Weights that keep a product about as large as its input. Their exponents differ widely, so that a sum
+/// is rounded and its order shows in the last bits.
 fn random_weights(seed: u64, outputs: usize, inputs: usize) -> Result<Tensor> {
-    let weights = (random(seed, outputs, inputs)? / (inputs as f64).sqrt())?;
-    Ok(weights.to_dtype(DType::BF16)?)
+    let spread = (random(!seed, outputs, inputs)?.abs()? * -4.0)?.exp()?;
+    let weights = (random(seed, outputs, inputs)? * spread)? * (4.0 / (inputs as f64).sqrt());
+    Ok(weights?.to_dtype(DType::BF16)?)
 }
 
 fn part(values: &Tensor, rows: &Range<usize>) -> Result<Tensor> {
