@@ -56,7 +56,7 @@ fn attention<B: Backend>(criterion: &mut Criterion, backend: &B) {
         let pool = PoolBatch { writes: (0..256).map(write).collect(), ..PoolBatch::default() };
         let rows = vec![Row { token: 0, position: 0, table: 0 }; 256];
         let (batch, mut qkv) =
-            (Batch { rows, sampled: Vec::new(), pools: vec![pool] }, backend.upload(&projected).unwrap());
+            (Batch { rows, pools: vec![pool], ..Batch::default() }, backend.upload(&projected).unwrap());
         let step = backend.begin(&batch, &[], &mut plan).unwrap();
         backend.rope_and_store(&mut qkv, &transform, Some((&mut cache, &step, 0))).unwrap();
     }
@@ -79,7 +79,10 @@ fn attention<B: Backend>(criterion: &mut Criterion, backend: &B) {
         group.sample_size(10).throughput(Throughput::Elements((4 * keys * heads.query_width()) as u64));
         group.bench_function(name, |bencher| {
             bencher.iter(|| {
-                backend.attend(&qkv, &cache, (&step, 0), &mut out).and_then(|()| backend.wait()).unwrap()
+                backend
+                    .attend(&qkv, &cache, (&step, 0), None, &mut out)
+                    .and_then(|()| backend.wait())
+                    .unwrap()
             })
         });
     }

@@ -1,6 +1,6 @@
 """Writes tests/fixtures: what `transformers` computes, for our decoder and templates to match.
 
-Needs torch and transformers (the committed files are from transformers 5.27.1). `real` downloads
+Needs torch, accelerate, peft and transformers (the committed files are from 5.27.1). `real` downloads
 three models and takes about 16 GB of memory.
 """
 
@@ -14,9 +14,12 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import Mock, patch
 
+import peft
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from fixtures import layouts
+from fixtures.configs import TINY_VOCABULARY, tiny_configs
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures"
@@ -26,84 +29,16 @@ REAL_MODELS = [
     "HuggingFaceTB/SmolLM3-3B",
 ]
 DECODED = 8
-TINY_VOCABULARY = 269
-END_TOKEN = 256
-
-COMMON: dict[str, Any] = {
-    "vocab_size": TINY_VOCABULARY,
-    "hidden_size": 48,
-    "intermediate_size": 40,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 32768,
-    "pad_token_id": 0,
-    "bos_token_id": None,
-    "eos_token_id": END_TOKEN,
+# By the tiny model that each is for.
+ADAPTERS: dict[str, dict[str, Any]] = {
+    "qwen2": {
+        "target_modules": ["q_proj", "down_proj", "embed_tokens"],
+        "modules_to_save": ["model.norm"],
+        "rank_pattern": {"down_proj": 2},
+        "alpha_pattern": {"1.self_attn.q_proj": 1},
+    },
+    "phi3": {"target_modules": ["qkv_proj", "gate_up_proj", "lm_head"], "use_rslora": True},
 }
-GEMMA: dict[str, Any] = COMMON | {
-    "head_dim": 16,
-    "global_head_dim": 32,
-    "sliding_window": 70,
-    "final_logit_softcapping": 4.0,
-    "vocab_size_per_layer_input": TINY_VOCABULARY,
-}
-WINDOW, FULL = "sliding_attention", "full_attention"
-
-
-def tiny_configs() -> dict[str, Any]:
-    return {
-        "gemma4-shared": transformers.Gemma4TextConfig(
-            **GEMMA,
-            num_hidden_layers=6,
-            layer_types=[WINDOW, FULL, WINDOW, FULL, WINDOW, FULL],
-            num_kv_shared_layers=2,
-            use_double_wide_mlp=True,
-            hidden_size_per_layer_input=12,
-        ),
-        "gemma4-experts": transformers.Gemma4TextConfig(
-            **GEMMA,
-            num_hidden_layers=3,
-            layer_types=[WINDOW, WINDOW, FULL],
-            hidden_size_per_layer_input=0,
-            attention_k_eq_v=True,
-            num_global_key_value_heads=1,
-            enable_moe_block=True,
-            num_experts=6,
-            top_k_experts=2,
-            moe_intermediate_size=12,
-        ),
-        "llama": transformers.LlamaConfig(
-            **COMMON,
-            num_hidden_layers=2,
-            head_dim=32,
-            tie_word_embeddings=False,
-            rope_parameters={
-                "rope_type": "llama3",
-                "rope_theta": 5000.0,
-                "factor": 8.0,
-                "low_freq_factor": 1.0,
-                "high_freq_factor": 4.0,
-                "original_max_position_embeddings": 128,
-            },
-        ),
-        "smollm3": transformers.SmolLM3Config(
-            **COMMON | {"hidden_size": 64}, num_hidden_layers=3, no_rope_layers=[1, 0, 1]
-        ),
-        "granite": transformers.GraniteMoeHybridConfig(
-            **COMMON | {"hidden_size": 64},
-            num_hidden_layers=2,
-            layer_types=["attention"] * 2,
-            num_local_experts=0,
-            num_experts_per_tok=0,
-            shared_intermediate_size=56,
-            position_embedding_type="rope",
-            attention_multiplier=0.15,
-            embedding_multiplier=3.0,
-            residual_multiplier=0.4,
-            logits_scaling=2.0,
-            tie_word_embeddings=True,
-        ),
-    }
 
 
 def write_json(path: Path, value: object) -> None:
@@ -113,7 +48,15 @@ def write_json(path: Path, value: object) -> None:
 def randomise(model: Any) -> None:
     """Moves every weight off its initial value, where a missing step would not show."""
     for name, tensor in model.state_dict().items():
-        if tensor.dim() == 1:
+        if name.endswith("A_log"):
+            # A slow decay, so that a state from a forked prefix still shows.
+            tensor.uniform_(-6.0, -2.0)
+        elif name.endswith("bias"):
+            # Those of gpt-oss's experts are large enough to reach its clamps.
+            tensor.normal_(std=4.0 if name.endswith("gate_up_proj_bias") else 0.3)
+        elif name.endswith("sinks"):
+            tensor.uniform_(2.0, 6.0)
+        elif tensor.dim() == 1:
             # Gemma 4 does not scale its attention scores; its trained norms do.
             centre = 0.6 if name.endswith(("q_norm.weight", "k_norm.weight")) else 1.0
             tensor.uniform_(0.6 * centre, 1.4 * centre)
@@ -125,11 +68,17 @@ def load_oracle(source: str | Path, attention: str) -> Any:
     """The model in f32, but with the embedding scales that it has when loaded in bf16."""
     model = transformers.AutoModelForCausalLM.from_pretrained(
         source, dtype=torch.float32, attn_implementation=attention
-    )
+    ).float()
     for name, buffer in model.named_buffers():
         if name.endswith("embed_scale"):
             buffer.copy_(buffer.bfloat16())
     return model
+
+
+def load_in_bf16(folder: Path) -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.bfloat16, attn_implementation="eager", experts_implementation="eager"
+    )
 
 
 def last_logits(model: Any, tokens: list[int]) -> torch.Tensor:
@@ -148,18 +97,6 @@ def write_expected(model: Any, tokens: list[int], path: Path, in_bf16: Any = Non
     save_file({name: tensor.float().contiguous() for name, tensor in tensors.items()}, path)
 
 
-def nest_in_older_spelling(folder: Path) -> None:
-    """Lays a Gemma 4 checkpoint out as the released multimodal ones are."""
-    config = json.loads((folder / "config.json").read_text())
-    del config["per_layer_config"]
-    config |= {"global_head_dim": GEMMA["global_head_dim"], "num_global_key_value_heads": 1}
-    write_json(folder / "config.json", {"model_type": "gemma4", "text_config": config})
-    weights = load_file(folder / "model.safetensors")
-    weights = {k.replace("model.", "model.language_model.", 1): v.clone() for k, v in weights.items()}
-    weights["model.vision_tower.patch.weight"] = torch.zeros(2, 2, dtype=torch.bfloat16)
-    save_file(weights, folder / "model.safetensors")
-
-
 def make_tiny() -> None:
     for name, config in tiny_configs().items():
         torch.manual_seed(7)
@@ -168,12 +105,30 @@ def make_tiny() -> None:
         randomise(model)
         model.bfloat16().save_pretrained(folder, max_shard_size="100KB" if name == "llama" else "1GB")
         tokens = torch.randint(TINY_VOCABULARY, (330,)).tolist()
-        in_bf16 = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, attn_implementation="eager", experts_implementation="eager"
+        layouts.rewrite(folder, layouts.BEFORE.get(name, []))
+        write_expected(
+            load_oracle(folder, "eager"), tokens, folder.with_suffix(".expected"), load_in_bf16(folder)
         )
-        write_expected(load_oracle(folder, "eager"), tokens, folder.with_suffix(".expected"), in_bf16)
-        if name == "gemma4-experts":
-            nest_in_older_spelling(folder)
+        layouts.rewrite(folder, layouts.AFTER.get(name, []))
+
+
+def make_adapters() -> None:
+    """The expected logits are PEFT's, with the adapter beside the weights and not merged."""
+    for name, settings in ADAPTERS.items():
+        torch.manual_seed(7)
+        base, folder = FIXTURES / "tiny" / name, FIXTURES / "adapters" / name
+        model = peft.get_peft_model(
+            load_oracle(base, "eager"), peft.LoraConfig(r=4, lora_alpha=6, **settings)
+        )
+        for tensor in model.parameters():
+            if tensor.requires_grad:
+                tensor.add_(torch.randn_like(tensor) * 0.1)
+        model.peft_config["default"].base_model_name_or_path = name
+        model.save_pretrained(folder, save_embedding_layers=False)
+        (folder / "README.md").unlink()
+        write_expected(
+            model.eval(), torch.randint(TINY_VOCABULARY, (330,)).tolist(), folder.with_suffix(".expected")
+        )
 
 
 def make_tokenizer() -> None:
@@ -234,6 +189,7 @@ def main() -> None:
     parts: dict[str, Callable[[], None]] = {
         "tokenizer": make_tokenizer,
         "tiny": make_tiny,
+        "adapters": make_adapters,
         "chat": make_chat,
         "real": make_real,
     }

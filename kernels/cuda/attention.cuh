@@ -24,6 +24,8 @@ struct Piece {
 struct AttentionArgs {
     const float* qkv;
     const bf16* cache;
+    // Null, or a score for each head that joins its softmax and has no value.
+    const float* sinks;
     const unsigned* positions;
     const Piece* pieces;
     const Visit* visits;
@@ -90,13 +92,17 @@ __device__ __forceinline__ float reference_score(float peak) {
     return peak == minus_infinity() ? 0 : peak;
 }
 
+__device__ __forceinline__ float sink_weight(const float* sinks, unsigned head, float peak) {
+    return sinks ? exp2f(sinks[head] * 1.4426950409f - peak) : 0;
+}
+
 // A row whose visits were split, with its partial results `step` rows apart.
 struct Merge {
     unsigned row, partial, step, parts;
 };
 
 struct MergeArgs {
-    const float* partials;
+    const float *partials, *sinks;
     const Merge* merges;
     bf16* out;
     unsigned heads, size;
@@ -110,7 +116,7 @@ KERNEL(merge_attention, ATTENTION_THREADS, 1, MergeArgs) {
     float peak = minus_infinity();
     for (unsigned part = 0; part < merge.parts; part++) peak = fmaxf(peak, first[part * step + size]);
     for (unsigned column = threadIdx.x; column < size; column += ATTENTION_THREADS) {
-        float sum = 0, total = 0;
+        float sum = 0, total = sink_weight(args.sinks, head, peak);
 #pragma unroll 4
         for (unsigned part = 0; part < merge.parts; part++) {
             const float* partial = first + part * step;

@@ -55,7 +55,8 @@ __device__ __forceinline__ void attend_vector(const AttentionArgs& args, const P
         const unsigned column = i * WARP + lane;
         if (column >= size) continue;
         if (piece.partial == NONE) {
-            query.out(args, piece)[column] = narrow(sums[i] / total);
+            query.out(args, piece)[column] =
+                narrow(sums[i] / (total + sink_weight(args.sinks, query.head, peak)));
         } else {
             query.partial(args, piece)[column] = sums[i];
         }

@@ -125,7 +125,8 @@ template <unsigned SIZE, unsigned KEYS, unsigned COLUMN_WARPS> struct TensorAtte
     __device__ __forceinline__ void store() const {
 #pragma unroll
         for (unsigned half = 0; half < 2; half++) {
-            const float whole = row_sum(total[half]), inverse = 1 / whole;
+            const float whole = row_sum(total[half]);
+            const float inverse = 1 / (whole + sink_weight(args.sinks, query[half].head, peak[half]));
             const bool is_whole = piece.partial == NONE;
             if (query[half].row >= piece.rows) continue;
 #pragma unroll

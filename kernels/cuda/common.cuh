@@ -18,6 +18,8 @@ constexpr unsigned CHUNK = 8;
 struct Norm {
     const float* weight;
     float epsilon;
+    // Whether the mean is taken off first.
+    unsigned centred;
 };
 
 __device__ __forceinline__ float minus_infinity() {
@@ -86,4 +88,8 @@ template <class T> __device__ __forceinline__ void share_by_warp(T* shared, T va
 
 __device__ __forceinline__ float inverse_rms(float squares, unsigned width, float epsilon) {
     return rsqrtf(squares / float(width) + epsilon);
+}
+
+__device__ __forceinline__ float sigmoid(float x) {
+    return 1 / (1 + expf(-x));
 }

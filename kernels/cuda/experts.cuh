@@ -15,6 +15,8 @@ struct Pick {
 struct RouteArgs {
     const float* router;
     const float* scales;
+    // Null for a softmax router.
+    const float* choice_bias;
     Pick* picks;
     unsigned experts, chosen;
 };
@@ -28,14 +30,18 @@ KERNEL(route_rows, WARP, 1, RouteArgs) {
     for (unsigned rank = 0; rank < args.chosen; rank++) {
         u64 best = 0;
         for (unsigned expert = lane; expert < args.experts; expert += WARP) {
-            const u64 key = u64(ordered_bits(logits[expert])) << 32 | (args.experts - expert);
+            const float merit =
+                args.choice_bias ? sigmoid(logits[expert]) + args.choice_bias[expert] : logits[expert];
+            const u64 key = u64(ordered_bits(merit)) << 32 | (args.experts - expert);
             if (key < last && key > best) best = key;
         }
         last = warp_max(best);
         if (lane == rank) own = args.experts - unsigned(last);
     }
     const float logit = logits[own], peak = __shfl_sync(ALL_LANES, logit, 0);
-    const float weight = lane < args.chosen ? expf(logit - peak) : 0, total = warp_sum(weight);
+    const float weight = lane >= args.chosen ? 0 : args.choice_bias ? sigmoid(logit) : expf(logit - peak);
+    // Sigmoids can all round to zero.
+    const float total = warp_sum(weight) + 1e-20f;
     if (lane < args.chosen) {
         args.picks[u64(blockIdx.x) * args.chosen + lane] = Pick{own, weight / total * args.scales[own]};
     }

@@ -6,23 +6,29 @@
 constexpr unsigned HEAD_THREADS = 128;
 
 struct AnglesArgs {
-    const float* frequencies;
+    const float *frequencies, *amplitudes;
     const unsigned* positions;
     float* out;
-    unsigned count;
+    unsigned count, growth_period;
+    float growth_rate;
 };
 
 KERNEL(rope_angles, HEAD_THREADS, 1, AnglesArgs) {
+    const unsigned position = args.positions[blockIdx.x];
+    const float growth = 1 + args.growth_rate * logf(float(1 + position / args.growth_period));
     float* row = args.out + u64(blockIdx.x) * 2 * args.count;
     for (unsigned i = threadIdx.x; i < args.count; i += HEAD_THREADS) {
-        sincosf(float(args.positions[blockIdx.x]) * args.frequencies[i], &row[args.count + i], &row[i]);
+        float sine, cosine;
+        sincosf(float(position) * args.frequencies[i], &sine, &cosine);
+        row[i] = cosine * args.amplitudes[i] * growth;
+        row[args.count + i] = sine * args.amplitudes[i] * growth;
     }
 }
 
 struct RopeArgs {
     float* qkv;
     // Null for no rope.
-    const float* angles;
+    const float *query_angles, *key_angles;
     // With the cache: each row's page · 64 + slot, or NONE. Without it a row holds queries alone.
     const unsigned* slots;
     bf16* cache;
@@ -53,8 +59,8 @@ KERNEL(rope_store, HEAD_THREADS, 1, RopeArgs) {
             first *= inverse * norm.weight[i];
             second *= inverse * norm.weight[half + i];
         }
-        if (args.angles && !is_value) {
-            const float* angles = args.angles + u64(blockIdx.x) * size;
+        if (args.key_angles && !is_value) {
+            const float* angles = (is_query ? args.query_angles : args.key_angles) + u64(blockIdx.x) * size;
             const float cosine = angles[i], sine = angles[half + i], unturned = first;
             first = unturned * cosine - second * sine;
             second = second * cosine + unturned * sine;

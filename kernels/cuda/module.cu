@@ -2,8 +2,10 @@
 
 #include "attention_plain.cuh"
 #include "attention_tensor.cuh"
+#include "delta.cuh"
 #include "experts.cuh"
 #include "heads.cuh"
 #include "products.cuh"
 #include "rowwise.cuh"
 #include "sampling.cuh"
+#include "widening.cuh"

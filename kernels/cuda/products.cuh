@@ -16,12 +16,15 @@ struct Share {
 
 struct ProductArgs {
     const bf16* x;
-    // One matrix for all `rows`; or else a table of them, with the shares and the order.
+    // Without shares, one matrix for all `rows`. With them and the order, the experts' matrices: in a
+    // table if there is one, and otherwise end to end.
     const bf16* matrix;
     const bf16* const* matrices;
     const Share* shares;
     // Rows of the output, sorted by expert. Row r of the output reads row r / fan_out of x.
     const unsigned* order;
+    // Null, or a row for each expert.
+    const float* biases;
     // One of the two is given.
     float* out;
     bf16* narrow_out;
@@ -37,15 +40,16 @@ struct Product {
 
     __device__ __forceinline__ static Share own_share(const ProductArgs& args) {
         const unsigned first = blockIdx.x * SHARE_ROWS;
-        return args.matrix ? Share{0, first, min(args.rows - first, SHARE_ROWS)} : args.shares[blockIdx.x];
+        return args.shares ? args.shares[blockIdx.x] : Share{0, first, min(args.rows - first, SHARE_ROWS)};
     }
 
     __device__ __forceinline__ explicit Product(const ProductArgs& args)
         : args(args), share(own_share(args)),
-          matrix(args.matrix ? args.matrix : args.matrices[share.expert]) {}
+          matrix(args.matrices ? args.matrices[share.expert]
+                               : args.matrix + u64(share.expert) * args.outputs * args.depth) {}
 
     __device__ __forceinline__ unsigned out_row(unsigned index) const {
-        return args.matrix ? share.first + index : args.order[share.first + index];
+        return args.shares ? args.order[share.first + index] : share.first + index;
     }
 
     // Past the end, both give the last row again, whose results are then not stored.
@@ -60,6 +64,7 @@ struct Product {
     __device__ __forceinline__ void store(unsigned index, unsigned output, float sum) const {
         if (index >= share.count || output >= args.outputs) return;
         const u64 place = u64(out_row(index)) * args.outputs + output;
+        if (args.biases) sum += args.biases[share.expert * args.outputs + output];
         if (args.narrow_out) {
             args.narrow_out[place] = narrow(args.factor * sum);
         } else {

@@ -38,6 +38,17 @@ KERNEL(select_rows, ROW_THREADS, 1, SelectArgs) {
         args.x[u64(args.indices[blockIdx.x]) * args.width + column];
 }
 
+struct BiasArgs {
+    float* x;
+    const float* bias;
+    unsigned width;
+};
+
+KERNEL(bias_rows, ROW_THREADS, 1, BiasArgs) {
+    const unsigned column = strip_column();
+    if (column < args.width) args.x[u64(blockIdx.x) * args.width + column] += args.bias[column];
+}
+
 struct ScaleArgs {
     float* x;
     unsigned width;
@@ -65,15 +76,6 @@ struct ResidualArgs {
     float keep, factor, scale;
 };
 
-__device__ __forceinline__ float block_inverse_rms(float squares, unsigned width, float epsilon) {
-    __shared__ float by_warp[ROW_THREADS / WARP];
-    share_by_warp(by_warp, warp_sum(squares));
-    float total = 0;
-#pragma unroll
-    for (unsigned warp = 0; warp < ROW_THREADS / WARP; warp++) total += by_warp[warp];
-    return inverse_rms(total, width, epsilon);
-}
-
 // A thread takes this many columns at a time, with no branch or store between their loads, so that they are
 // in flight together. Past the end it takes its first column again.
 constexpr unsigned AT_ONCE = 8;
@@ -82,17 +84,42 @@ __device__ __forceinline__ unsigned own_column(unsigned first, unsigned i, unsig
     return first + i * ROW_THREADS < width ? first + i * ROW_THREADS : first;
 }
 
-__device__ __forceinline__ float own_squares(const float* run, unsigned width) {
-    float squares = 0;
+template <class Term>
+__device__ __forceinline__ float block_sum(const float* run, unsigned width, Term term) {
+    __shared__ float by_warp[ROW_THREADS / WARP];
+    float sum = 0;
     for (unsigned first = threadIdx.x; first < width; first += AT_ONCE * ROW_THREADS) {
 #pragma unroll
         for (unsigned i = 0; i < AT_ONCE; i++) {
-            const float value = run[own_column(first, i, width)];
-            squares = fmaf(value, first + i * ROW_THREADS < width ? value : 0, squares);
+            const float value = term(run[own_column(first, i, width)]);
+            sum += first + i * ROW_THREADS < width ? value : 0;
         }
     }
-    return squares;
+    share_by_warp(by_warp, warp_sum(sum));
+    sum = 0;
+#pragma unroll
+    for (unsigned warp = 0; warp < ROW_THREADS / WARP; warp++) sum += by_warp[warp];
+    return sum;
 }
+
+// A run's values under a norm. The whole block must make it together.
+struct Normed {
+    const float *run, *weight;
+    float mean = 0, inverse = 1;
+
+    __device__ __forceinline__ Normed(const float* run, unsigned width, const Norm& norm)
+        : run(run), weight(norm.weight) {
+        if (!weight) return;
+        if (norm.centred) mean = block_sum(run, width, [](float value) { return value; }) / float(width);
+        const float squares =
+            block_sum(run, width, [&](float value) { return (value - mean) * (value - mean); });
+        inverse = inverse_rms(squares, width, norm.epsilon);
+    }
+
+    __device__ __forceinline__ float operator[](unsigned i) const {
+        return weight ? (run[i] - mean) * inverse * weight[i] : run[i];
+    }
+};
 
 template <class T, class Value>
 __device__ __forceinline__ void fill_row(T* row, unsigned width, Value value) {
@@ -110,30 +137,29 @@ KERNEL(residual_norm, ROW_THREADS, 1, ResidualArgs) {
     const unsigned width = args.width;
     float* x = args.x + u64(blockIdx.x) * width;
     if (args.y) {
-        const float* y = args.y + u64(blockIdx.x) * width;
-        const Norm norm = args.branch_norm;
-        const float inverse = norm.weight ? block_inverse_rms(own_squares(y, width), width, norm.epsilon) : 1;
-        fill_row(x, width, [&](unsigned i) {
-            const float branch = norm.weight ? y[i] * inverse * norm.weight[i] : y[i];
-            return fmaf(args.factor, branch, args.keep * x[i]) * args.scale;
-        });
+        const Normed branch(args.y + u64(blockIdx.x) * width, width, args.branch_norm);
+        fill_row(x, width,
+                 [&](unsigned i) { return fmaf(args.factor, branch[i], args.keep * x[i]) * args.scale; });
     }
     if (args.out) {
-        const Norm norm = args.next_norm;
-        const float inverse = norm.weight ? block_inverse_rms(own_squares(x, width), width, norm.epsilon) : 1;
+        const Normed next(x, width, args.next_norm);
         bf16* out = args.out + u64(blockIdx.x) * args.out_stride;
-        fill_row(out, width,
-                 [&](unsigned i) { return narrow(norm.weight ? x[i] * inverse * norm.weight[i] : x[i]); });
+        fill_row(out, width, [&](unsigned i) { return narrow(next[i]); });
         if (width + threadIdx.x < args.out_stride) out[width + threadIdx.x] = 0;
     }
 }
 
-enum Activation : unsigned { SILU, GELU_TANH };
+enum Activation : unsigned { SILU, GELU_TANH, CLAMPED };
 
-__device__ __forceinline__ float activated(Activation activation, float x) {
+__device__ __forceinline__ float gated(Activation activation, float x, float up) {
+    if (activation == CLAMPED) {
+        // Comparisons, unlike fminf, let a NaN through.
+        x = x > 7 ? 7 : x;
+        return x * sigmoid(1.702f * x) * ((up > 7 ? 7 : up < -7 ? -7 : up) + 1);
+    }
     // tanh(z) = 2 · sigmoid(2z) - 1, so both are x times a sigmoid.
     const float inner = activation == SILU ? x : 1.5957691216f * x * fmaf(0.044715f * x, x, 1);
-    return x / (1 + expf(-inner));
+    return x / (1 + expf(-inner)) * up;
 }
 
 // A row of gate_up holds `stride` gates and then as many values.
@@ -152,7 +178,7 @@ KERNEL(gate_halves, ROW_THREADS, 1, GateHalvesArgs) {
     load_chunk(gate, row + column);
     load_chunk(up, row + args.stride + column);
 #pragma unroll
-    for (unsigned i = 0; i < CHUNK; i++) up[i] *= activated(args.activation, gate[i]);
+    for (unsigned i = 0; i < CHUNK; i++) up[i] = gated(args.activation, gate[i], up[i]);
     store_chunk(args.out + u64(blockIdx.x) * args.stride + column, up);
 }
 
@@ -170,8 +196,23 @@ KERNEL(gate_rows, ROW_THREADS, 1, GateRowsArgs) {
     if (column >= args.out_stride) return;
     float value = 0;
     if (column < args.width) {
-        value = activated(args.activation, args.gate[row * args.width + column]) *
-                args.up[row * args.up_width + args.up_start + column];
+        value = gated(args.activation, args.gate[row * args.width + column],
+                      args.up[row * args.up_width + args.up_start + column]);
     }
     args.out[row * args.out_stride + column] = narrow(value);
+}
+
+// A row has a gate for each column, or one for all.
+struct DampArgs {
+    bf16* x;
+    const float* gates;
+    unsigned width, stride, gates_width;
+};
+
+KERNEL(damp_rows, ROW_THREADS, 1, DampArgs) {
+    const u64 row = blockIdx.x;
+    const unsigned column = strip_column();
+    if (column >= args.width) return;
+    bf16& x = args.x[row * args.stride + column];
+    x = narrow(widen(x) * sigmoid(args.gates[row * args.gates_width + column % args.gates_width]));
 }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use candle_core::Tensor;
 use serde::{Deserialize, Serialize};
 
-use crate::{Batch, Draw, Row};
+use crate::{Batch, Draw, Quantised, Row};
 
 /// The error, found with `anyhow::Error::is`, of an operation that may succeed with fewer rows.
 #[derive(Debug)]
@@ -22,6 +22,13 @@ impl std::error::Error for OutOfMemory {}
 pub enum Activation {
     Silu,
     GeluTanh,
+    /// `g · sigmoid(1.702 g) · (u + 1)`, with the gate `g` at most 7 and the up projection `u` within ±7.
+    Clamped,
+}
+
+impl Activation {
+    pub const SLOPE: f32 = 1.702;
+    pub const LIMIT: f32 = 7.0;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,6 +58,29 @@ pub struct Norm<B: Backend> {
     pub weight: B::Vector,
     pub width: usize,
     pub epsilon: f32,
+    /// Whether the run's mean is taken off first, which makes it a layer norm. Not for heads.
+    pub centred: bool,
+}
+
+/// How each pair of a head's columns turns with the position.
+pub struct Rope<B: Backend> {
+    pub frequencies: B::Vector,
+    /// A factor on each pair's cosine and sine.
+    pub amplitudes: B::Vector,
+    pub growth: Option<Growth>,
+}
+
+/// A further factor of `1 + rate · ln(1 + ⌊position / period⌋)`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Growth {
+    pub rate: f32,
+    pub period: u32,
+}
+
+impl Growth {
+    pub(crate) fn at(growth: Option<Self>, position: u32) -> f32 {
+        growth.map_or(1.0, |Self { rate, period }| 1.0 + rate * libm::logf((1 + position / period) as f32))
+    }
 }
 
 /// What happens to each head between its projection and attention: its norm, then rope.
@@ -59,8 +89,9 @@ pub struct HeadTransform<'a, B: Backend> {
     pub query_norm: Option<&'a Norm<B>>,
     pub key_norm: Option<&'a Norm<B>>,
     pub value_norm: Option<&'a Norm<B>>,
-    /// From [`Backend::angles`]. Column `i` of a head turns with column `i + size / 2`.
-    pub angles: Option<&'a B::Rows>,
+    /// From [`Backend::angles`], for the queries and for the keys. Column `i` of a head turns with column
+    /// `i + size / 2`.
+    pub angles: Option<[&'a B::Rows; 2]>,
 }
 
 /// Causal attention of `rows` over their pages.
@@ -93,8 +124,67 @@ pub struct Experts<B: Backend> {
     pub down: Vec<B::Matrix>,
     /// Per expert, a factor on its routing weight.
     pub scales: Vec<f32>,
+    /// Without this, the highest logits are chosen and weighed by their softmax. With it, the highest
+    /// sums of a logit's sigmoid and this are chosen, and weighed by their share of the sigmoids.
+    pub choice_bias: Option<Vec<f32>>,
+    /// A row for each expert: of its gate and then its up projection, and of its down projection.
+    pub biases: Option<[Tensor; 2]>,
     pub chosen: usize,
     pub activation: Activation,
+}
+
+/// The heads of a gated delta rule. A row holds queries, keys and values, then for each value head the
+/// logit of its rate of writing, then for each that of its decay.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DeltaShape {
+    pub key_heads: usize,
+    pub key_size: usize,
+    pub value_heads: usize,
+    pub value_size: usize,
+}
+
+impl DeltaShape {
+    /// The positions that the convolution takes.
+    pub const TAPS: usize = 4;
+    /// In the norms of queries and keys.
+    pub(crate) const EPSILON: f32 = 1e-6;
+
+    pub fn key_width(&self) -> usize {
+        self.key_heads * self.key_size
+    }
+
+    pub fn value_width(&self) -> usize {
+        self.value_heads * self.value_size
+    }
+
+    /// The columns that are convolved.
+    pub fn channels(&self) -> usize {
+        2 * self.key_width() + self.value_width()
+    }
+
+    pub fn row_width(&self) -> usize {
+        self.channels() + 2 * self.value_heads
+    }
+
+    /// A state, in the backend's own layout, starts with each value head's matrix.
+    pub(crate) fn matrix_values(&self) -> usize {
+        self.value_width() * self.key_size
+    }
+
+    /// The convolution's last inputs follow.
+    pub fn state_values(&self) -> usize {
+        self.matrix_values() + (Self::TAPS - 1) * self.channels()
+    }
+}
+
+/// A recurrent layer: a causal convolution with SiLU, and the gated delta rule.
+pub struct Delta<B: Backend> {
+    pub shape: DeltaShape,
+    /// A row of channels for each tap, the oldest first.
+    pub taps: B::Vector,
+    /// A head's state decays by `exp(-rate · softplus(logit + bias))`.
+    pub decay_rates: B::Vector,
+    pub decay_biases: B::Vector,
 }
 
 /// An implementation of the decoder's operations. Every `out` is resized to fit and keeps its
@@ -112,15 +202,21 @@ pub trait Backend: Send + Sync + Sized + 'static {
     type Vector: Send + Sync;
     /// One layer's pages of keys and values.
     type Cache: Send + Sync;
+    /// One recurrent layer's slots of state, in f32.
+    type States: Send + Sync;
     type Mixture: Send + Sync;
     /// What the operations of one step need to know of its batch.
     type Plan: Default + Send + Sync;
 
     fn matrix(&self, weights: &Tensor) -> Result<Self::Matrix>;
     fn gated_matrix(&self, gate_then_up: &Tensor) -> Result<Self::GatedMatrix>;
+    /// Not for a table that is looked up.
+    fn quantised_matrix(&self, weights: &Quantised) -> Result<Self::Matrix>;
+    fn quantised_gated_matrix(&self, gate_then_up: &Quantised) -> Result<Self::GatedMatrix>;
     fn vector(&self, values: &Tensor) -> Result<Self::Vector>;
     fn mixture(&self, experts: Experts<Self>) -> Result<Self::Mixture>;
     fn cache(&self, heads: Heads, pages: usize) -> Result<Self::Cache>;
+    fn states(&self, shape: DeltaShape, slots: usize) -> Result<Self::States>;
     fn empty(&self) -> Result<Self::Rows>;
     fn empty_operand(&self) -> Result<Self::Operand>;
     /// From a matrix on the host.
@@ -199,6 +295,9 @@ pub trait Backend: Send + Sync + Sized + 'static {
         self.operand(x, next_norm, out)
     }
 
+    /// Adds `bias` to each row.
+    fn add_bias(&self, x: &mut Self::Rows, bias: &Self::Vector) -> Result<()>;
+
     /// `x *= factor`, then `x = cap · tanh(x / cap)` if there is a cap.
     fn scale(&self, x: &mut Self::Rows, factor: f32, cap: Option<f32>) -> Result<()>;
 
@@ -211,11 +310,14 @@ pub trait Backend: Send + Sync + Sized + 'static {
         out: &mut Self::Operand,
     ) -> Result<()>;
 
+    /// `x *= sigmoid(gates)`, with a gate for each column or one for the row.
+    fn damp(&self, x: &mut Self::Operand, gates: &Self::Rows) -> Result<()>;
+
     /// The rows that sample.
     fn select(&self, x: &Self::Rows, step: &Step<Self>, out: &mut Self::Rows) -> Result<()>;
 
     /// Per row, the cosines and then the sines of its position times each frequency.
-    fn angles(&self, frequencies: &Self::Vector, step: &Step<Self>, out: &mut Self::Rows) -> Result<()>;
+    fn angles(&self, rope: &Rope<Self>, step: &Step<Self>, out: &mut Self::Rows) -> Result<()>;
 
     /// Transforms the heads of `qkv` in place. With a cache, a row holds queries, keys and
     /// values, and the numbered pool's writes and copies are applied; without one it holds queries
@@ -227,17 +329,28 @@ pub trait Backend: Send + Sync + Sized + 'static {
         store: Option<(&mut Self::Cache, &Step<Self>, usize)>,
     ) -> Result<()>;
 
-    /// The step's attention of that index. The queries are the first columns of `qkv`.
+    /// The step's attention of that index. The queries are the first columns of `qkv`. A head's sink is a
+    /// score that joins its softmax and has no value.
     fn attend(
         &self,
         qkv: &Self::Rows,
         cache: &Self::Cache,
         attention: (&Step<Self>, usize),
+        sinks: Option<&Self::Vector>,
         out: &mut Self::Operand,
     ) -> Result<()>;
 
-    /// Sends each row to the experts with the highest `router` logits, and sums their outputs
-    /// by the softmax of those logits.
+    /// Applies the step's runs to the states, and gives each row its heads' outputs. `x` is overwritten.
+    fn recur(
+        &self,
+        x: &mut Self::Rows,
+        delta: &Delta<Self>,
+        states: &mut Self::States,
+        step: &Step<Self>,
+        out: &mut Self::Rows,
+    ) -> Result<()>;
+
+    /// Sends each row to the experts that its `router` logits choose, and sums their weighted outputs.
     fn experts(
         &self,
         x: &Self::Operand,

@@ -59,6 +59,18 @@ pub struct PoolBatch {
     pub copies: Vec<PageCopy>,
 }
 
+/// Takes the recurrent layers' state from one slot, through some rows of a sequence, to another.
+#[derive(Clone, Debug)]
+pub struct StateRun {
+    /// May be empty, which makes a copy.
+    pub rows: Range<usize>,
+    /// Absent at the start of a sequence, where the state is zeros.
+    pub from: Option<u32>,
+    pub to: u32,
+    /// Whether it must wait for the run before it. Chains of such runs are independent of each other.
+    pub follows: bool,
+}
+
 /// Rows that share pages should be neighbours: attention then reads those pages once.
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
@@ -66,13 +78,26 @@ pub struct Batch {
     /// Indices of the rows that need logits, ascending.
     pub sampled: Vec<u32>,
     pub pools: Vec<PoolBatch>,
+    /// For a model with recurrent layers: each row is in one, in order.
+    pub runs: Vec<StateRun>,
 }
 
 impl Batch {
+    /// Adds a run, and chains it to the one that stores the state which it reads.
+    pub fn push_run(&mut self, rows: Range<usize>, from: Option<u32>, to: u32) {
+        let is_copied = from.is_some_and(|from| from != to);
+        let writer = is_copied.then(|| self.runs.iter().rposition(|run| Some(run.to) == from)).flatten();
+        self.runs.push(StateRun { rows, from, to, follows: false });
+        if let Some(writer) = writer {
+            self.runs[writer + 1..].iter_mut().for_each(|run| run.follows = true);
+        }
+    }
+
     /// Empties the batch and keeps its allocations.
     pub fn reset(&mut self, pools: usize) {
         self.rows.clear();
         self.sampled.clear();
+        self.runs.clear();
         self.pools.resize_with(pools, PoolBatch::default);
         for pool in &mut self.pools {
             pool.tables.clear();

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -62,6 +63,8 @@ impl Checkpoint {
             Dtype::BF16 => Ok(DType::BF16),
             Dtype::F16 => Ok(DType::F16),
             Dtype::F32 => Ok(DType::F32),
+            Dtype::F8_E4M3 => Ok(DType::F8E4M3),
+            Dtype::U8 => Ok(DType::U8),
             other => bail!(
                 "{}: tensor {name} is stored as {other:?}; use the model's bf16 checkpoint",
                 shard.path.display()
@@ -70,11 +73,26 @@ impl Checkpoint {
     }
 
     pub fn load(&self, name: &str) -> Result<Tensor> {
-        let (shard, info) = self.entry(name)?;
-        let (start, end) = info.data_offsets;
-        let bytes = shard.data_start + start..shard.data_start + end;
-        let tensor =
-            Tensor::from_raw_buffer(&shard.map[bytes], self.dtype(name)?, &info.shape, &Device::Cpu)?;
+        let (_, TensorInfo { shape, data_offsets: (start, end), .. }) = self.entry(name)?;
+        self.read(name, *start..*end, shape)
+    }
+
+    /// One index of the first axis.
+    pub fn load_slice(&self, name: &str, index: usize) -> Result<Tensor> {
+        let (_, TensorInfo { shape, data_offsets: (start, end), .. }) = self.entry(name)?;
+        let count = shape.first().filter(|&&count| index < count);
+        let length = (end - start) / count.with_context(|| format!("tensor {name} has no slice {index}"))?;
+        self.read(name, start + index * length..start + (index + 1) * length, &shape[1..])
+    }
+
+    fn read(&self, name: &str, bytes: Range<usize>, shape: &[usize]) -> Result<Tensor> {
+        let (shard, _) = self.entry(name)?;
+        let tensor = Tensor::from_raw_buffer(
+            &shard.map[shard.data_start..][bytes],
+            self.dtype(name)?,
+            shape,
+            &Device::Cpu,
+        )?;
         // Pages left mapped would count against the process beside the backend's own copy.
         #[cfg(unix)]
         // SAFETY: the map is a read-only view of a file, so dropped pages read back the same.

@@ -11,15 +11,18 @@ mod cpu;
 pub mod cuda;
 mod heap;
 mod portable;
+mod quantised;
 mod routing;
 mod sampling;
 
 pub use backend::{
-    Activation, Attention, Backend, Experts, HeadTransform, Heads, Join, Norm, OutOfMemory, Step,
+    Activation, Attention, Backend, Delta, DeltaShape, Experts, Growth, HeadTransform, Heads, Join, Norm,
+    OutOfMemory, Rope, Step,
 };
-pub use batch::{Batch, PAGE_TOKENS, PageCopy, PoolBatch, Row, SlotWrite};
+pub use batch::{Batch, PAGE_TOKENS, PageCopy, PoolBatch, Row, SlotWrite, StateRun};
 pub use checkpoint::Checkpoint;
 pub use cpu::{Ceilings, Cpu, Crew, Level};
 pub use heap::release_freed_memory;
 pub use portable::Portable;
+pub use quantised::{Quantisation, Quantised};
 pub use sampling::{Draw, Sampling};

@@ -2,6 +2,11 @@
 
 use std::ops::Range;
 
+use crate::{Backend, Experts};
+
+/// Sigmoids can all round to zero.
+const LEAST_TOTAL: f32 = 1e-20;
+
 /// A step's choices. It keeps its allocations from one step to the next.
 #[derive(Default)]
 pub(crate) struct Routing {
@@ -12,6 +17,7 @@ pub(crate) struct Routing {
     /// For each row, where its picks are, the likeliest first.
     pub places: Vec<usize>,
     ranking: Vec<usize>,
+    merits: Vec<f32>,
 }
 
 pub(crate) struct Pick {
@@ -27,18 +33,32 @@ pub(crate) struct Share {
 }
 
 impl Routing {
-    pub fn route<'a>(&mut self, router: impl Iterator<Item = &'a [f32]>, chosen: usize, scales: &[f32]) {
-        let Self { picks, shares, places, ranking } = self;
+    pub fn route<'a, B: Backend>(&mut self, router: impl Iterator<Item = &'a [f32]>, experts: &Experts<B>) {
+        let (
+            Self { picks, shares, places, ranking, merits },
+            &Experts { ref scales, ref choice_bias, chosen, .. },
+        ) = (self, experts);
+        let sigmoid = |logit: f32| 1.0 / (1.0 + libm::expf(-logit));
         picks.clear();
         ranking.clear();
         ranking.extend(0..scales.len());
         for (row, logits) in router.enumerate() {
-            let by_rank = |&a: &usize, &b: &usize| logits[b].total_cmp(&logits[a]).then(a.cmp(&b));
+            merits.clear();
+            match choice_bias {
+                Some(bias) => {
+                    merits.extend(logits.iter().zip(bias).map(|(&logit, bias)| sigmoid(logit) + bias))
+                }
+                None => merits.extend(logits),
+            }
+            let by_rank = |&a: &usize, &b: &usize| merits[b].total_cmp(&merits[a]).then(a.cmp(&b));
             ranking.select_nth_unstable_by(chosen - 1, by_rank);
             let best = &mut ranking[..chosen];
             best.sort_unstable_by(by_rank);
-            let weight = |expert: usize| libm::expf(logits[expert] - logits[best[0]]);
-            let total: f32 = best.iter().map(|&expert| weight(expert)).sum();
+            let weight = |expert: usize| match choice_bias {
+                Some(_) => sigmoid(logits[expert]),
+                None => libm::expf(logits[expert] - logits[best[0]]),
+            };
+            let total = best.iter().map(|&expert| weight(expert)).sum::<f32>() + LEAST_TOTAL;
             let pick = |(rank, &expert): (usize, &usize)| Pick {
                 row,
                 weight: weight(expert) / total * scales[expert],

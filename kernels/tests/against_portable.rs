@@ -110,24 +110,32 @@ fn a_linear_row_has_the_same_bits_in_any_batch_on_any_threads() {
     }
 }
 
+fn vector<B: Backend>(backend: &B, seed: u64, width: usize) -> Result<B::Vector> {
+    backend.vector(&random(seed, 1, width).flatten_all()?)
+}
+
 fn norm<B: Backend>(backend: &B, seed: u64, width: usize) -> Result<Norm<B>> {
-    Ok(Norm { weight: backend.vector(&random(seed, 1, width).flatten_all()?)?, width, epsilon: 0.01 })
+    Ok(Norm { weight: vector(backend, seed, width)?, width, epsilon: 0.01, centred: false })
 }
 
 fn rowwise_chain<B: Backend>(backend: &B, activation: Activation, cap: Option<f32>) -> Result<Output> {
     let rows = [36, 0, 17, 17, 5].map(|token| Row { token, position: 0, table: 0 }).into();
     let (batch, plan) =
-        (Batch { rows, sampled: vec![4, 0, 2, 2, 1], pools: Vec::new() }, &mut B::Plan::default());
+        (Batch { rows, sampled: vec![4, 0, 2, 2, 1], ..Batch::default() }, &mut B::Plan::default());
     let (step, mut x, mut y) = (backend.begin(&batch, &[], plan)?, backend.empty()?, backend.empty()?);
     backend.embed(&backend.matrix(&random(1, 37, 84))?, &step, 1.5, &mut x)?;
     backend.select(&x, &step, &mut y)?;
-    backend.norm(&mut y, &norm(backend, 2, 42)?)?;
+    backend.add_bias(&mut y, &vector(backend, 6, 84)?)?;
+    backend.norm(&mut y, &Norm { centred: true, ..norm(backend, 2, 42)? })?;
     backend.add(&mut y, 3.0, &x, None)?;
     backend.add(&mut y, 0.4, &x, Some(&norm(backend, 4, 84)?))?;
     backend.scale(&mut y, 0.7, cap)?;
     let (mut gated, mut normed) = (backend.empty_operand()?, backend.empty_operand()?);
     backend.gated(activation, &y, (&backend.upload(&random(3, 5, 99))?, 11), &mut gated)?;
     backend.operand(&y, Some(&norm(backend, 5, 84)?), &mut normed)?;
+    for width in [84, 1] {
+        backend.damp(&mut normed, &backend.upload(&random(7, 5, width))?)?;
+    }
     Ok([values(backend, &y)?, read(backend, &gated, 84)?, read(backend, &normed, 84)?].concat())
 }
 
@@ -137,13 +145,15 @@ fn rowwise_operations_agree() {
     assert_agrees!(rowwise_chain(Activation::GeluTanh, Some(5.0)), 1e-5, 4e-3);
 }
 
-fn experts<B: Backend>(backend: &B, rows: usize) -> Result<Output> {
+fn experts<B: Backend>(backend: &B, rows: usize, is_biased: bool) -> Result<Output> {
     let experts = Experts {
         gate_up: (10..17).map(|seed| backend.gated_matrix(&random(seed, 44, 40))).collect::<Result<_>>()?,
         down: (20..27).map(|seed| backend.matrix(&random(seed, 40, 22))).collect::<Result<_>>()?,
         scales: (1..8).map(|expert| expert as f32 / 4.0).collect(),
+        choice_bias: is_biased.then(|| (0..7).map(|expert| (expert as f32).sin() / 4.0).collect()),
+        biases: is_biased.then(|| [random(3, 7, 44), random(4, 7, 40)]),
         chosen: 3,
-        activation: Activation::GeluTanh,
+        activation: if is_biased { Activation::Clamped } else { Activation::GeluTanh },
     };
     let mut out = backend.empty()?;
     backend.experts(
@@ -157,8 +167,85 @@ fn experts<B: Backend>(backend: &B, rows: usize) -> Result<Output> {
 
 #[test]
 fn experts_agree() {
-    assert_agrees!(experts(1), 1e-5, 1e-2);
-    assert_agrees!(experts(29), 1e-5, 1e-2);
+    for is_biased in [false, true] {
+        assert_agrees!(experts(1, is_biased), 1e-5, 1e-2);
+        assert_agrees!(experts(29, is_biased), 1e-5, 1e-2);
+    }
+}
+
+fn quantised<B: Backend>(backend: &B, format: Quantisation, rows: usize) -> Result<Output> {
+    let (x, weights) = (
+        operand(backend, &random(1, 140, 512).narrow(0, 0, rows)?)?,
+        Quantised::new(&random(2, 76, 512), format)?,
+    );
+    let (mut out, mut gated) = (backend.empty()?, backend.empty_operand()?);
+    backend.linear(&x, &backend.quantised_matrix(&weights)?, &mut out)?;
+    backend.linear_gated(&x, &backend.quantised_gated_matrix(&weights)?, Activation::Silu, &mut gated)?;
+    // The gated values are products of two sums.
+    let gated = read(backend, &gated, 38)?.into_iter().map(|row| row.into_iter().map(|value| value / 30.0));
+    Ok(values(backend, &out)?
+        .into_iter()
+        .zip(gated)
+        .map(|(row, gated)| row.into_iter().chain(gated).collect())
+        .collect())
+}
+
+#[test]
+fn quantised_products_agree_and_give_a_row_the_same_bits_in_any_batch() {
+    for format in [Quantisation::Q8_0, Quantisation::Q4K] {
+        // The CPU backend rounds the operand to 8 bits.
+        assert_agrees!(quantised(format, 140), 1e-2);
+        for ((_, one), (_, many)) in cpus(1).zip(cpus(7)) {
+            assert_eq!(quantised(&many, format, 1).unwrap(), quantised(&one, format, 140).unwrap()[..1]);
+        }
+    }
+}
+
+/// A sequence of 60 rows, and a fork of it from a snapshot after 40.
+fn recurrence<B: Backend>(backend: &B, shape: DeltaShape, step_rows: usize) -> Result<Output> {
+    let rates = (random(2, 1, shape.value_heads).abs()? * 0.1)?.flatten_all()?;
+    let delta = Delta {
+        shape,
+        taps: vector(backend, 1, DeltaShape::TAPS * shape.channels())?,
+        decay_rates: backend.vector(&rates)?,
+        decay_biases: vector(backend, 3, shape.value_heads)?,
+    };
+    let (x, mut states, mut output) =
+        (random(4, 70, shape.row_width()), backend.states(shape, 3)?, Vec::new());
+    for first in (0..70).step_by(step_rows) {
+        let (end, mut batch) = ((first + step_rows).min(70), Batch::default());
+        for (rows, start, slot) in [(0..40, None, 2), (40..60, Some(2), 0), (60..70, Some(2), 1)] {
+            let own = rows.start.max(first)..rows.end.min(end);
+            if !own.is_empty() {
+                batch.push_run(
+                    own.start - first..own.end - first,
+                    if own.start == rows.start { start } else { Some(slot) },
+                    slot,
+                );
+            }
+        }
+        let (mut x, mut out, plan) =
+            (backend.upload(&x.narrow(0, first, end - first)?)?, backend.empty()?, &mut B::Plan::default());
+        backend.recur(&mut x, &delta, &mut states, &backend.begin(&batch, &[], plan)?, &mut out)?;
+        output.extend(values(backend, &out)?);
+    }
+    Ok(output)
+}
+
+#[test]
+fn recurrence_agrees_and_has_the_same_bits_wherever_it_is_cut() {
+    for [key_heads, key_size, value_heads, value_size] in [[1, 16, 1, 16], [2, 128, 6, 48]] {
+        let shape = DeltaShape { key_heads, key_size, value_heads, value_size };
+        assert_agrees!(recurrence(shape, 70), 1e-5);
+        for ((_, one), (_, many)) in cpus(1).zip(cpus(5)) {
+            for step_rows in [1, 13] {
+                assert_eq!(
+                    recurrence(&many, shape, step_rows).unwrap(),
+                    recurrence(&one, shape, 70).unwrap()
+                );
+            }
+        }
+    }
 }
 
 const TRUNK_TOKENS: u32 = 1100;
@@ -178,7 +265,14 @@ fn attention<B: Backend>(
     let fork = (FORK_AT..FORK_AT + 30).map(|position| Row { token: 0, position, table: 18 });
     let rows: Vec<Row> = trunk.chain(fork).collect();
     let qkv = random(1, rows.len(), heads.query_width() + 2 * heads.key_width());
-    let frequencies = backend.vector(&random(2, 1, heads.size / 2).flatten_all()?)?;
+    let amplitudes = backend.vector(&((random(6, 1, heads.size / 2) * 0.1)? + 0.8)?.flatten_all()?)?;
+    let rope = Rope {
+        frequencies: vector(backend, 2, heads.size / 2)?,
+        amplitudes,
+        growth: Some(Growth { rate: 0.1, period: 300 }),
+    };
+    let sinks =
+        window.map(|_| backend.vector(&(random(7, 1, heads.query) + 4.0)?.flatten_all()?)).transpose()?;
     let norms = [norm(backend, 3, heads.size)?, norm(backend, 4, heads.size)?, norm(backend, 5, heads.size)?];
     let mut cache = backend.cache(heads, 20)?;
     let (mut angles, mut out, mut output) = (backend.empty()?, backend.empty_operand()?, Vec::new());
@@ -193,16 +287,16 @@ fn attention<B: Backend>(
             }
         }
         let mut qkv = backend.upload(&qkv.narrow(0, step * step_rows, rows.len())?)?;
-        let batch = Batch { rows: rows.to_vec(), sampled: Vec::new(), pools: vec![pool] };
+        let batch = Batch { rows: rows.to_vec(), pools: vec![pool], ..Batch::default() };
         let scale = (heads.size as f32).powf(-0.5);
         let (attentions, plan) =
             ([Attention { heads, scale, window, rows, tables: &tables }], &mut B::Plan::default());
         let step = backend.begin(&batch, &attentions, plan)?;
-        backend.angles(&frequencies, &step, &mut angles)?;
+        backend.angles(&rope, &step, &mut angles)?;
         let [query_norm, key_norm, value_norm] = norms.each_ref().map(Some);
-        let transform = HeadTransform { heads, query_norm, key_norm, value_norm, angles: Some(&angles) };
+        let transform = HeadTransform { heads, query_norm, key_norm, value_norm, angles: Some([&angles; 2]) };
         backend.rope_and_store(&mut qkv, &transform, Some((&mut cache, &step, 0)))?;
-        backend.attend(&qkv, &cache, (&step, 0), &mut out)?;
+        backend.attend(&qkv, &cache, (&step, 0), sinks.as_ref(), &mut out)?;
         output.extend(read(backend, &out, heads.query_width())?);
     }
     Ok(output)

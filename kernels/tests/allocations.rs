@@ -38,11 +38,13 @@ fn a_repeated_pass_allocates_nothing() -> Result<()> {
     let ones = |rows: usize| Tensor::ones((rows, width), DType::F32, &Device::Cpu);
     let (square, tall) = (cpu.matrix(&ones(width)?)?, cpu.matrix(&ones(2 * width)?)?);
     let gated = || cpu.gated_matrix(&ones(2 * width)?);
-    let norm = Norm { weight: cpu.vector(&ones(1)?.flatten_all()?)?, width, epsilon: 1e-5 };
+    let norm = Norm { weight: cpu.vector(&ones(1)?.flatten_all()?)?, width, epsilon: 1e-5, centred: false };
     let experts = Experts {
         gate_up: vec![gated()?, gated()?],
         down: vec![cpu.matrix(&ones(width)?)?, cpu.matrix(&ones(width)?)?],
         scales: vec![1.0; 2],
+        choice_bias: None,
+        biases: None,
         chosen: 1,
         activation: Activation::Silu,
     };
@@ -52,7 +54,17 @@ fn a_repeated_pass_allocates_nothing() -> Result<()> {
         writes: (0..20).map(|row| SlotWrite { row, page: 9, slot: 24 + row }).collect(),
         copies: vec![PageCopy { from: 8, to: 9, slots: 0..24 }],
     };
-    let batch = Batch { rows, sampled: Vec::new(), pools: vec![pool] };
+    let mut batch = Batch { rows, pools: vec![pool], ..Batch::default() };
+    batch.push_run(0..20, Some(0), 0);
+    let shape = DeltaShape { key_heads: 1, key_size: 16, value_heads: 1, value_size: 16 };
+    let vector = |length: usize| cpu.vector(&Tensor::ones(length, DType::F32, &Device::Cpu)?);
+    let delta = Delta {
+        shape,
+        taps: vector(DeltaShape::TAPS * shape.channels())?,
+        decay_rates: vector(1)?,
+        decay_biases: vector(1)?,
+    };
+    let (to_delta, mut states) = (cpu.matrix(&ones(shape.row_width())?)?, cpu.states(shape, 1)?);
     let attentions = [&batch.rows[..1], &batch.rows].map(|rows| Attention {
         heads,
         scale: 1.0,
@@ -72,12 +84,15 @@ fn a_repeated_pass_allocates_nothing() -> Result<()> {
         cpu.linear(&normed, &tall, &mut y)?;
         cpu.rope_and_store(&mut y, &transform, Some((&mut cache, &step, 0)))?;
         for index in 0..attentions.len() {
-            cpu.attend(&y, &cache, (&step, index), &mut inner)?;
+            cpu.attend(&y, &cache, (&step, index), None, &mut inner)?;
         }
         cpu.linear_add(&inner, &square, 1.0, &mut x)?;
         cpu.linear_gated(&normed, &experts.gate_up[0], Activation::Silu, &mut inner)?;
         cpu.experts(&normed, &x, &experts, &mut y)?;
         cpu.add(&mut x, 1.0, &y, Some(&norm))?;
+        cpu.damp(&mut normed, &x)?;
+        cpu.linear(&normed, &to_delta, &mut y)?;
+        cpu.recur(&mut y, &delta, &mut states, &step, &mut x)?;
         Ok(ALLOCATIONS.get() - before)
     };
     assert!(pass()? > 0, "the allocations are not being counted");

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
+use ibb_kernels::Quantisation;
 
 use crate::devices::DeviceChoice;
 use crate::engine::{Engine, Request, Workload};
@@ -21,8 +22,12 @@ impl Subject {
     /// Loads a model as a run does, with the default threads and KV budget. A GPU is not self-tested,
     /// since that needs the program's own binary.
     pub fn load(name: &str, device: &str, longest: usize) -> Result<Self> {
+        Self::load_as(name, device, longest, None)
+    }
+
+    pub fn load_as(name: &str, device: &str, longest: usize, format: Option<Quantisation>) -> Result<Self> {
         let files = ModelFiles::locate(name)?;
-        let stored = model::open(&files)?;
+        let stored = model::open(&files, None, format)?;
         let devices = DeviceChoice {
             list: device.parse().map_err(|error| anyhow!("{error}"))?,
             ..DeviceChoice::default()

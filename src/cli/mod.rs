@@ -4,6 +4,7 @@
 mod gpu;
 mod inspect;
 mod merge;
+mod models;
 mod replay_requests;
 mod run;
 mod smoke;
@@ -34,6 +35,8 @@ enum Command {
     /// Show what a model is sent
     #[command(subcommand)]
     Inspect(inspect::Subject),
+    /// List the model families that run, and the presets
+    Models(models::Arguments),
     /// Time recorded requests, for scripts/peer-bench
     #[command(hide = true)]
     ReplayRequests(replay_requests::Arguments),
@@ -69,6 +72,7 @@ pub fn main() -> ExitCode {
         Command::Merge(arguments) => merge::execute(arguments),
         Command::Smoke(arguments) => smoke::execute(arguments),
         Command::Inspect(subject) => inspect::execute(subject),
+        Command::Models(arguments) => models::execute(arguments),
         Command::ReplayRequests(arguments) => replay_requests::execute(arguments),
         #[cfg(feature = "cuda")]
         Command::GpuCheck(arguments) => gpu::check(arguments),

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use ibb_kernels::cuda::{self, Cuda, Listing, Operation, Route, Routes};
 
 use super::{DeviceChoice, Devices, Profile, self_test, warn_loudly};
-use crate::model::{self, Description};
+use crate::model::{self, StoredModel};
 use crate::parallel::on_threads;
 
 pub const PROFILE: Profile = Profile {
@@ -88,7 +88,7 @@ fn backend_name(kinds: &BTreeSet<&str>, routes: Routes, exact: bool) -> String {
     words.join(" ")
 }
 
-pub fn open(ordinals: &[usize], choice: &DeviceChoice, models: &[&Description]) -> Result<Devices> {
+pub fn open(ordinals: &[usize], choice: &DeviceChoice, models: &[&StoredModel]) -> Result<Devices> {
     let gpus = listed_gpus(ordinals)?;
     let kinds: BTreeSet<&str> = gpus.iter().map(|gpu| gpu.name.as_str()).collect();
 

@@ -17,7 +17,7 @@ use anyhow::{Result, ensure};
 use ibb_kernels::Backend;
 
 use crate::engine::{Model, PoolSize};
-use crate::model::{Decoder, Description, StoredModel};
+use crate::model::{Decoder, StoredModel};
 #[cfg(feature = "cuda")]
 pub use cuda::{PROFILE as GPU_PROFILE, listed_gpus};
 pub use names::DeviceList;
@@ -86,8 +86,12 @@ impl<B: Backend> Backends for Vec<Arc<B>> {
 
 impl Devices {
     /// GPUs first test their kernels at the shapes of `models`.
-    pub fn open(choice: &DeviceChoice, threads: usize, models: &[&Description]) -> Result<Self> {
+    pub fn open(choice: &DeviceChoice, threads: usize, models: &[&StoredModel]) -> Result<Self> {
         ensure!(!(choice.exact && choice.portable), "--backend portable cannot be --exact; drop one of them");
+        ensure!(
+            !choice.portable || models.iter().all(|model| model.description.quantisation.is_none()),
+            "--backend portable has no quantised products; drop it or --quantize"
+        );
         let ordinals = match &choice.list {
             DeviceList::Cpus(count) => return cpu::open(*count, threads, choice.portable),
             DeviceList::Gpus(ordinals) => ordinals.clone(),

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Result, bail};
 
 use super::{DeviceChoice, Devices, warn_loudly};
-use crate::model::Description;
+use crate::model::StoredModel;
 
 const REMEDY: &str = "build with `cargo build --release --features cuda` (see docs/gpus.md)";
 const NVIDIA: &str = "0x10de";
@@ -38,7 +38,7 @@ pub fn usable() -> Vec<usize> {
     Vec::new()
 }
 
-pub fn open(ordinals: &[usize], _: &DeviceChoice, _: &[&Description]) -> Result<Devices> {
+pub fn open(ordinals: &[usize], _: &DeviceChoice, _: &[&StoredModel]) -> Result<Devices> {
     bail!("--devices names cuda:{}, but this build has no CUDA; {REMEDY}", ordinals[0])
 }
 

@@ -5,6 +5,12 @@ use ibb_kernels::PAGE_TOKENS;
 /// Besides its own pages, a sequence may need the page that it forks from and one to grow into.
 const SPARE_PAGES: usize = 2;
 
+/// The window of the pool of recurrent layers, which see no stored token. A page of it is a slot for one
+/// state. It comes after the other pools.
+pub const STATES: Option<usize> = Some(0);
+/// A conversation's running state, and its snapshots at its last user turn and at its prompt's end.
+pub const CONVERSATION_STATES: usize = 3;
+
 /// Layers with the same window share a pool: one page holds 64 tokens for all of them.
 #[derive(Clone, Copy, Debug)]
 pub struct PoolCost {
@@ -38,6 +44,10 @@ pub struct Plan {
 
 /// The pages that one sequence of `tokens` needs at once.
 fn pages_alone(window: Option<usize>, tokens: usize) -> usize {
+    if window == STATES {
+        // One more, for the start that all prompts share.
+        return CONVERSATION_STATES + 1;
+    }
     // A window seldom starts at a page's edge, so it touches one more.
     window.map_or(tokens, |window| tokens.min(window + PAGE_TOKENS)).div_ceil(PAGE_TOKENS) + SPARE_PAGES
 }
@@ -54,6 +64,9 @@ impl Workload {
     }
 
     fn group_pages(&self, window: Option<usize>) -> usize {
+        if window == STATES {
+            return 1 + self.group_size * CONVERSATION_STATES;
+        }
         let pages = |tokens: usize, windows: usize| {
             window.map_or(tokens, |window| tokens.min(windows * window)).div_ceil(PAGE_TOKENS) + 1
         };

@@ -3,6 +3,7 @@
 use ibb_kernels::{Batch, PAGE_TOKENS, PageCopy, Row, SlotWrite};
 
 use super::pool::NodeId;
+use super::recurrence::Recurrence;
 use super::tree::{Pin, PrefixTree, ROOT};
 
 /// Holds, in each pool, the pages that its next token attends to.
@@ -14,6 +15,7 @@ pub struct Cursor {
     first_held: Vec<usize>,
     /// The node that this step's rows forked from, held until its slots have been copied.
     forked_from: Option<NodeId>,
+    recurrence: Option<Recurrence>,
 }
 
 /// For each pool, the first block that the token at `position` attends to.
@@ -25,8 +27,9 @@ fn first_blocks(tree: &PrefixTree, position: usize) -> impl Iterator<Item = usiz
 
 impl Cursor {
     /// Starts as far into `tokens` as the tree allows, short of the last, which must be computed
-    /// for its logits.
-    pub fn seek(tree: &mut PrefixTree, tokens: &[u32]) -> Self {
+    /// for its logits. `points` are those that later prompts may diverge from, and `is_first` tells a
+    /// conversation's first prompt.
+    pub fn seek(tree: &mut PrefixTree, tokens: &[u32], points: &[usize], is_first: bool) -> Self {
         let mut path = Vec::new();
         let mut known = 0;
         for block in tokens.chunks(PAGE_TOKENS) {
@@ -41,16 +44,18 @@ impl Cursor {
             }
         }
 
-        let mut position = known.min(tokens.len() - 1);
+        let mut position = Recurrence::last_start(tree, &path, known.min(tokens.len() - 1));
         while let Some(gap) = Self::first_gap(tree, &path, position) {
-            position = gap;
+            position = Recurrence::last_start(tree, &path, gap);
         }
         path.truncate(position.div_ceil(PAGE_TOKENS));
         let first_held: Vec<usize> = first_blocks(tree, position).collect();
         for (pool, &first) in first_held.iter().enumerate() {
             path[first..].iter().for_each(|&node| tree.hold(node, pool));
         }
-        Self { path, position, first_held, forked_from: None }
+        let recurrence =
+            Recurrence::start(tree, &path, (is_first && known < tokens.len()).then_some(known), points);
+        Self { path, position, first_held, forked_from: None, recurrence }
     }
 
     /// The first token that is missing from a page which the token at `position` reads.
@@ -72,6 +77,9 @@ impl Cursor {
     /// returns how many. The tree learns the tokens at once, so sequences later in this same
     /// step already share them.
     pub fn extend(&mut self, tree: &mut PrefixTree, tokens: &[u32], batch: &mut Batch) -> usize {
+        if self.recurrence.as_mut().is_some_and(|recurrence| !recurrence.begin(tree, batch)) {
+            return 0;
+        }
         let start = self.position;
         let table = batch.pools[0].tables.len() as u32;
         while self.position < tokens.len() {
@@ -87,8 +95,12 @@ impl Cursor {
                 position: position as u32,
                 table,
             }));
+            if let Some(recurrence) = self.recurrence.as_mut().filter(|_| block.len() == PAGE_TOKENS) {
+                recurrence.pass(tree, &self.path, batch);
+            }
         }
         if self.position > start {
+            self.recurrence.iter_mut().for_each(|recurrence| recurrence.end(batch));
             for (index, pool) in batch.pools.iter_mut().enumerate() {
                 pool.tables.extend(
                     self.path.iter().map(|&node| tree.residence(node, index).page.unwrap_or(u32::MAX)),
@@ -147,11 +159,16 @@ impl Cursor {
             *held = first;
         }
         self.forked_from = None;
+        self.recurrence.iter_mut().for_each(|recurrence| recurrence.settle(tree));
     }
 
-    /// Pins the whole path in the first pool, and in the others the window before each point.
+    /// Pins the whole path in the first pool, and in the others the window or the snapshot before each point.
     pub fn pin(&self, tree: &mut PrefixTree, points: &[usize]) -> Vec<Pin> {
-        let mut pins = Vec::new();
+        let mut pins = self
+            .recurrence
+            .as_ref()
+            .map(|recurrence| recurrence.pin(tree, &self.path, points))
+            .unwrap_or_default();
         for &point in points {
             // A prompt may diverge a little before the point, where its generation header began.
             let firsts: Vec<usize> = first_blocks(tree, point.saturating_sub(PAGE_TOKENS)).collect();
@@ -165,6 +182,7 @@ impl Cursor {
     }
 
     pub fn release(self, tree: &mut PrefixTree) {
+        self.recurrence.into_iter().for_each(|recurrence| recurrence.release(tree));
         for (pool, &first) in self.first_held.iter().enumerate() {
             self.path[first..].iter().rev().for_each(|&node| tree.release(node, pool));
         }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use ibb_kernels::{Batch, Draw, PAGE_TOKENS};
 use llguidance::toktrie::ApproximateTokEnv;
 
-use super::{Completion, Engine, Grammars, Model, PoolSize, Request, Sequence};
+use super::{Completion, Engine, Grammars, Model, PoolSize, Request, STATES, Sequence};
 
 pub const STOP: u32 = 0;
 
@@ -29,7 +29,7 @@ fn choose(state: u64, draw: &Draw) -> u32 {
 }
 
 /// A layer for each pool, last pool first. A layer stores each row's state, and then makes it a
-/// digest of all the stored states that the row sees.
+/// digest of all the stored states that the row sees. A recurrent layer folds it into a slot.
 struct FakeModel<F> {
     pools: Vec<(PoolSize, Vec<[u64; PAGE_TOKENS]>)>,
     sampled: Vec<u64>,
@@ -71,6 +71,20 @@ impl<F: FnMut(Call) -> Result<()> + Send> Model for FakeModel<F> {
         if outcome.is_err() {
             states.fill(0);
         }
+        if let Some((_, slots)) = self.pools.last_mut().filter(|(size, _)| size.window == STATES) {
+            assert!(batch.runs.iter().flat_map(|run| run.rows.clone()).eq(0..states.len()));
+            // Chains must not depend on each other, so any order of them has to do.
+            let mut chains: Vec<_> = batch.runs.chunk_by(|_, next| next.follows).collect();
+            chains.sort_by_key(|chain| hash((&chain[0].rows, states.len())));
+            for run in chains.concat() {
+                let mut kept = run.from.map_or(0, |from| slots[from as usize][0]);
+                for state in &mut states[run.rows] {
+                    kept = hash((kept, *state));
+                    *state = kept;
+                }
+                slots[run.to as usize][0] = kept;
+            }
+        }
         for ((size, pages), pool) in self.pools.iter_mut().zip(&batch.pools).rev() {
             for write in &pool.writes {
                 pages[write.page as usize][write.slot as usize] = states[write.row as usize];
@@ -106,6 +120,11 @@ pub fn twin(pools: &[PoolSize], request: Request) -> Completion {
         for position in layers[0].len()..sequence.tokens.len() {
             state = hash((sequence.tokens[position], position as u32));
             for (stored, pool) in layers.iter_mut().zip(pools).rev() {
+                if pool.window == STATES {
+                    state = hash((stored.last().copied().unwrap_or(0), state));
+                    stored.push(state);
+                    continue;
+                }
                 stored.push(state);
                 state = digest(
                     stored[stored.len().saturating_sub(pool.window.unwrap_or(usize::MAX))..].iter().copied(),

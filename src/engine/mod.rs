@@ -7,6 +7,7 @@ mod dealer;
 pub mod fake;
 mod grammar;
 mod pool;
+mod recurrence;
 mod request;
 mod scheduler;
 mod sequence;
@@ -19,7 +20,7 @@ use anyhow::Result;
 use ibb_kernels::{Batch, Draw, OutOfMemory};
 use rayon::prelude::*;
 
-pub use budget::{Plan, PoolCost, PoolSize, Workload, fits};
+pub use budget::{Plan, PoolCost, PoolSize, STATES, Workload, fits};
 pub use dealer::{Caps, Deal, Dealer};
 pub use grammar::{Grammars, Reasoning};
 pub use request::{Completion, ConversationId, Finish, Request, Usage};

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use super::budget::PoolSize;
+use super::budget::{PoolSize, STATES};
 
 /// Pages that nothing uses or pins are kept in case a prompt returns to them. Past this many
 /// they are reused before memory is touched for the first time, so memory follows the live
 /// conversations and not the length of the run.
 const KEPT_UNPINNED_PAGES: usize = 256;
+/// A state is as large as dozens of pages.
+const KEPT_UNPINNED_STATES: usize = 8;
 
 pub type NodeId = usize;
 
@@ -54,7 +56,8 @@ impl Pool {
         if let Some(page) = self.free.pop() {
             return Some(Vacancy::Free(page));
         }
-        if self.touched < self.size.pages && self.idle[0].len() <= KEPT_UNPINNED_PAGES {
+        let kept = if self.size.window == STATES { KEPT_UNPINNED_STATES } else { KEPT_UNPINNED_PAGES };
+        if self.touched < self.size.pages && self.idle[0].len() <= kept {
             self.touched += 1;
             return Some(Vacancy::Free(self.touched as u32 - 1));
         }

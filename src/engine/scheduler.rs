@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use ibb_kernels::{Batch, PAGE_TOKENS};
 
-use super::budget::{PoolSize, fits};
+use super::budget::{CONVERSATION_STATES, PoolSize, fits};
 use super::cursor::Cursor;
 use super::request::{Completion, ConversationId, Finish, Usage};
 use super::sequence::Sequence;
@@ -76,7 +76,7 @@ impl Scheduler {
 
     /// Every decoding sequence gets its rows, up to the limit; prompts fill what is left of the step.
     pub fn schedule(&mut self, batch: &mut Batch) {
-        batch.reset(self.pools.len());
+        batch.reset(self.tree.pools().len());
         let decode_rows: usize =
             self.sequences.iter().filter(|sequence| sequence.decoding).map(Sequence::pending).sum();
         let step_rows = self.step_rows.min(self.pace).min(self.row_limit);
@@ -112,19 +112,27 @@ impl Scheduler {
     fn seek(&mut self, index: usize) -> bool {
         let running = self.sequences.iter().filter(|sequence| sequence.cursor.is_some()).count();
         let sequence = &mut self.sequences[index];
-        let found = Cursor::seek(&mut self.tree, &sequence.tokens);
-        let id = sequence.conversation();
+        let (id, points) = (
+            sequence.conversation(),
+            [&[sequence.prompt_length], &sequence.request.resume_points[..]].concat(),
+        );
+        let found = Cursor::seek(&mut self.tree, &sequence.tokens, &points, !self.pins.contains_key(&id));
         let keep = match &sequence.cursor {
             Some(cursor) => found.position() > cursor.position(),
             None => {
                 let missing = sequence.tokens.len() - found.position();
                 // A new conversation may not push out what older ones are coming back to.
                 let evict_pinned = self.pins.contains_key(&id);
+                let has_states = self
+                    .tree
+                    .state_pool()
+                    .is_none_or(|(_, pool)| pool.available(evict_pinned) >= CONVERSATION_STATES);
                 running == 0
-                    || self.tree.pools().iter().all(|pool| {
-                        let tokens = pool.size.window.map_or(missing, |window| missing.min(window));
-                        pool.available(evict_pinned) > tokens.div_ceil(PAGE_TOKENS) + running
-                    })
+                    || has_states
+                        && self.tree.pools().iter().all(|pool| {
+                            let tokens = pool.size.window.map_or(missing, |window| missing.min(window));
+                            pool.available(evict_pinned) > tokens.div_ceil(PAGE_TOKENS) + running
+                        })
             }
         };
         let unused = if keep { sequence.cursor.replace(found) } else { Some(found) };

@@ -109,14 +109,19 @@ fn costs(windows: &[usize]) -> Vec<PoolCost> {
 
 /// Pools of any kind, from the least that will do to plenty.
 fn random_pools(rng: &mut ChaCha8Rng) -> Vec<PoolSize> {
-    let costs = costs([&[][..], &[1], &[64], &[100], &[30, 129]][rng.random_range(0..5)]);
+    let costs =
+        costs([&[][..], &[1], &[64], &[100], &[30, 129], &[0], &[0], &[70, 0]][rng.random_range(0..8)]);
     let workload = Workload { longest: 1050, shared: 200, private: 200, group_size: 3 };
     let spare = [0, 3, 15, 500][rng.random_range(0..4)];
     workload.plan(&costs, workload.least_bytes(&costs) + spare).unwrap().pools
 }
 
 fn holds_no_page(engine: &Engine) -> bool {
-    engine.scheduler.tree().pools().iter().all(|pool| pool.available(false) == pool.size.pages)
+    let tree = engine.scheduler.tree();
+    tree.pools()
+        .iter()
+        .chain(tree.state_pool().map(|(_, pool)| pool))
+        .all(|pool| pool.available(false) == pool.size.pages)
 }
 
 #[test]
@@ -233,6 +238,27 @@ fn a_small_window_pool_keeps_the_resume_points_of_rewritten_history() {
     });
     assert!(
         named < 1.02 && unnamed > 1.05,
+        "computed {named} times the distinct tokens, and {unnamed} without"
+    );
+}
+
+#[test]
+fn a_few_snapshots_spare_a_recurrent_model_nearly_all_that_it_has_seen() {
+    let workload = Workload { longest: 4000, shared: 2800, private: 800, group_size: 3 };
+    let costs = costs(&[0]);
+    let plan = workload.plan(&costs, workload.least_bytes(&costs) + 200).unwrap();
+    assert!(plan.pools[1].pages < 4 * plan.conversations);
+    let [named, unnamed] = [true, false].map(|names_points| {
+        let mut engine = engine(&plan.pools, 256);
+        let mut talks = talks(&mut ChaCha8Rng::seed_from_u64(2), 8, 300, 2400..2600);
+        talks.iter_mut().for_each(|talk| talk.names_points = names_points);
+        let least = play(&mut engine, &plan.pools, talks, plan.conversations);
+        let usage = engine.take_usage();
+        // A reply is read again with the next prompt.
+        usage.computed_prompt_tokens as f64 / (least + usage.generated_tokens) as f64
+    });
+    assert!(
+        named < 1.0 && unnamed > 1.1 * named,
         "computed {named} times the distinct tokens, and {unnamed} without"
     );
 }

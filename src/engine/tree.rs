@@ -3,10 +3,12 @@
 //! A node lives as long as its page in the first pool, that of the layers which see everything.
 //! Its pages in window pools come and go. Paths are released leaf first and pinned whole, so in
 //! the first pool a node is always evicted before its parent.
+//!
+//! In a pool of states, a full node's page is a snapshot from after its last token.
 
 use std::cmp::Reverse;
 
-use super::budget::PoolSize;
+use super::budget::{PoolSize, STATES};
 use super::pool::{NodeId, Pool, Residence, Vacancy};
 
 pub const ROOT: NodeId = 0;
@@ -50,8 +52,19 @@ impl PrefixTree {
         }
     }
 
+    /// Those of keys and values.
     pub fn pools(&self) -> &[Pool] {
-        &self.pools
+        &self.pools[..self.state_pool().map_or(self.pools.len(), |(index, _)| index)]
+    }
+
+    /// With its index.
+    pub fn state_pool(&self) -> Option<(usize, &Pool)> {
+        self.pools.iter().enumerate().next_back().filter(|(_, pool)| pool.size.window == STATES)
+    }
+
+    /// Takes back a page that belongs to no node.
+    pub fn give_back(&mut self, pool: usize, page: u32) {
+        self.pools[pool].give_back(page);
     }
 
     pub fn residence(&self, node: NodeId, pool: usize) -> Residence {
@@ -67,8 +80,9 @@ impl PrefixTree {
             .map(|&child| (child, common_length(&self.nodes[child].tokens, tokens)));
         matches.filter(|&(_, length)| length > 0).max_by_key(|&(child, length)| {
             let node = &self.nodes[child];
-            let resident =
-                node.residences.iter().fold(length, |least, residence| least.min(residence.filled));
+            let resident = node.residences[..self.pools().len()]
+                .iter()
+                .fold(length, |least, residence| least.min(residence.filled));
             (length, resident, Reverse(node.tokens.len()))
         })
     }
@@ -149,7 +163,8 @@ impl PrefixTree {
         self.pools[pool].update(node, &mut self.nodes[node].residences[pool], change);
     }
 
-    fn allocate(&mut self, pool: usize) -> u32 {
+    /// The pool must have a page available.
+    pub fn allocate(&mut self, pool: usize) -> u32 {
         loop {
             match self.pools[pool].take().expect("the caller checked that a page is available") {
                 Vacancy::Free(page) => return page,

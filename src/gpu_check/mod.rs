@@ -40,10 +40,10 @@ pub fn run(gpu: Listing, tiny: bool, say: Say) -> Result<bool> {
         say("The models are tiny: this run tries the check itself, and its speeds mean nothing.");
     }
 
-    let compared = scale.compared.iter().map(|(name, config)| Ok((*name, model::generate(config)?)));
-    let (compared, timed) = (compared.collect::<Result<Vec<_>>>()?, model::generate(&scale.timed)?);
-    let models: Vec<_> =
-        compared.iter().map(|(_, model)| model).chain([&timed]).map(|model| &model.description).collect();
+    let compared =
+        scale.compared.iter().map(|(name, config, format)| Ok((*name, model::generate(config, *format)?)));
+    let (compared, timed) = (compared.collect::<Result<Vec<_>>>()?, model::generate(&scale.timed, None)?);
+    let models: Vec<_> = compared.iter().map(|(_, model)| model).chain([&timed]).collect();
     let found = kernels::test(ordinal, &model::shapes(&models)?, say)?;
     let Some(routes) = found.routes else { return Ok(false) };
     if routes != Routes::fastest() {

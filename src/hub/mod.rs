@@ -4,7 +4,9 @@ mod client;
 mod digest;
 mod model;
 mod official;
+mod presets;
 
 pub use digest::file_digest;
-pub use model::ModelFiles;
+pub use model::{ModelFiles, read_json};
 pub use official::{official_cases, official_reference};
+pub use presets::Preset;

@@ -10,6 +10,7 @@ use hf_hub::{HFError, HFRepositorySync, RepoTypeModel};
 use serde_json::Value;
 
 use super::client;
+use super::presets::Preset;
 
 const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
@@ -19,6 +20,7 @@ pub struct ModelFiles {
     /// As the user gave it.
     pub name: String,
     pub config: Value,
+    pub preset: Option<Preset>,
     dir: PathBuf,
     remote: Option<Remote>,
 }
@@ -43,23 +45,42 @@ fn parse_hub_id(name: &str) -> Option<(&str, &str, &str)> {
         .then_some((owner, repository, revision))
 }
 
-fn read_json(path: &Path) -> Result<Value> {
+/// By the files in a folder, and otherwise by the name.
+fn is_gguf(name: &str) -> bool {
+    let ends_so = |name: &str| name.to_lowercase().ends_with("gguf");
+    match fs::read_dir(name) {
+        Ok(entries) => {
+            let files: Vec<String> =
+                entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+            files.iter().any(|file| ends_so(file)) && !files.iter().any(|file| file.ends_with(".safetensors"))
+        }
+        Err(_) => name.split([':', '@']).any(ends_so),
+    }
+}
+
+pub fn read_json(path: &Path) -> Result<Value> {
     let text = fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
     serde_json::from_str(text.trim_start_matches('\u{feff}'))
         .with_context(|| format!("{} is not valid JSON; download or copy it again", path.display()))
 }
 
 impl ModelFiles {
-    /// `name` is a folder, or else a hub id with an optional `@revision`.
+    /// `name` is a folder, or else a preset, or else a hub id with an optional `@revision`.
     pub fn locate(name: &str) -> Result<Self> {
+        let preset = Preset::named(name).filter(|_| !Path::new(name).exists());
+        let id =
+            preset.as_ref().map_or(name.to_owned(), |preset| format!("{}@{}", preset.model, preset.revision));
+        ensure!(
+            !is_gguf(name),
+            "{name} is in the GGUF format, which is not read; use the model's safetensors checkpoint, with --quantize if it would not fit"
+        );
         let (dir, remote) = if Path::new(name).is_dir() {
             (PathBuf::from(name), None)
         } else {
-            let Some((owner, repository, revision)) =
-                parse_hub_id(name).filter(|_| !Path::new(name).exists())
+            let Some((owner, repository, revision)) = parse_hub_id(&id).filter(|_| !Path::new(name).exists())
             else {
                 bail!(
-                    "the model {name} is neither a folder nor a hub id; give a folder with {CONFIG}, or owner/name[@revision]"
+                    "the model {name} is neither a folder nor a hub id; give a folder with {CONFIG}, owner/name[@revision], or a short name from `ibb-local models`"
                 );
             };
             let repository = client::connect()?.model(owner, repository);
@@ -77,7 +98,7 @@ impl ModelFiles {
         };
         let config = dir.join(CONFIG);
         ensure!(config.is_file(), "{name} has no {CONFIG}; give the folder of a Hugging Face checkpoint");
-        Ok(Self { name: name.to_owned(), config: read_json(&config)?, dir, remote })
+        Ok(Self { name: name.to_owned(), config: read_json(&config)?, preset, dir, remote })
     }
 
     pub fn config_path(&self) -> PathBuf {
@@ -158,7 +179,16 @@ impl ModelFiles {
 
 #[cfg(test)]
 mod tests {
-    use super::parse_hub_id;
+    use super::{Preset, parse_hub_id};
+
+    #[test]
+    fn every_preset_names_a_hub_model_and_cannot_be_taken_for_one() {
+        assert!(Preset::named("Qwen3.5-9B").is_some_and(|preset| preset.name == "qwen3.5-9b"));
+        for Preset { name, model, revision, tool_format, .. } in Preset::all() {
+            assert!(parse_hub_id(&name).is_none() && parse_hub_id(&format!("{model}@{revision}")).is_some());
+            assert!(tool_format.is_none_or(|format| format == "prompt"));
+        }
+    }
 
     #[test]
     fn hub_ids_are_told_from_paths() {

@@ -5,6 +5,9 @@ use ibb_kernels::{Activation, Heads};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+/// More than any released model has; a damaged config must not exhaust memory.
+const MOST: usize = 1024;
+
 #[derive(Clone, Copy)]
 pub struct Config<'a>(pub &'a Value);
 
@@ -12,6 +15,14 @@ impl<'a> Config<'a> {
     /// A key that is absent or null gives `None`.
     pub fn section(self, key: &str) -> Option<Config<'a>> {
         self.0.get(key).filter(|value| !value.is_null()).map(Config)
+    }
+
+    /// A copy, with the keys of `defaults` that are absent here. A null stays.
+    pub fn with_defaults(self, mut defaults: Value) -> Value {
+        for (key, value) in self.0.as_object().into_iter().flatten() {
+            defaults[key] = value.clone();
+        }
+        defaults
     }
 
     pub fn optional<T: DeserializeOwned>(self, key: &str) -> Result<Option<T>> {
@@ -36,6 +47,51 @@ impl<'a> Config<'a> {
         Ok(size)
     }
 
+    /// The size of something that a description lists one by one.
+    pub fn count(self, key: &str, default: Option<usize>) -> Result<usize> {
+        let count = self.size(key, default)?;
+        ensure!(count <= MOST, "`{key}` is {count}, and at most {MOST} is implemented");
+        Ok(count)
+    }
+
+    /// The first of a setting's spellings that is present, or else the last.
+    pub fn spelling<const N: usize>(self, keys: [&str; N]) -> &str {
+        keys.into_iter().find(|key| self.section(key).is_some()).unwrap_or(keys[N - 1])
+    }
+
+    /// For each layer, whether `layer_types` gives it the `special` kind and not full attention.
+    pub fn layers_of(
+        self,
+        special: &str,
+        layers: usize,
+        default: impl Fn(usize) -> bool,
+    ) -> Result<Vec<bool>> {
+        let kinds: Option<Vec<String>> = self.per_layer("layer_types", layers)?;
+        let is_special = |index: usize| match kinds.as_ref().map(|kinds| kinds[index].as_str()) {
+            None => Ok(default(index)),
+            Some("attention" | "full_attention") => Ok(false),
+            Some(kind) if kind == special => Ok(true),
+            Some(other) => {
+                bail!("`layer_types` has {other} layers, which are not implemented for this architecture")
+            }
+        };
+        (0..layers).map(is_special).collect()
+    }
+
+    /// Refuses any other value of a setting that is present.
+    pub fn insist(self, key: &str, implemented: impl Into<Value>) -> Result<()> {
+        let (implemented, value) = (implemented.into(), self.section(key).map(|value| value.0));
+        let is_same = |value: &Value| {
+            *value == implemented || value.as_f64().is_some_and(|number| implemented.as_f64() == Some(number))
+        };
+        ensure!(
+            value.is_none_or(is_same),
+            "`{key}` is {}, and only {implemented} is implemented",
+            self.0[key]
+        );
+        Ok(())
+    }
+
     /// A per-layer list.
     pub fn per_layer<T: DeserializeOwned>(self, key: &str, layers: usize) -> Result<Option<Vec<T>>> {
         let list: Option<Vec<T>> = self.optional(key)?;
@@ -58,8 +114,8 @@ impl<'a> Config<'a> {
         Ok(())
     }
 
-    pub fn activation(self, key: &str, default: &str) -> Result<Activation> {
-        match self.or(key, default.to_owned())?.as_str() {
+    pub fn activation(self, key: &str) -> Result<Activation> {
+        match self.or(key, "silu".to_owned())?.as_str() {
             "silu" | "swish" => Ok(Activation::Silu),
             "gelu_pytorch_tanh" | "gelu_new" => Ok(Activation::GeluTanh),
             other => bail!("`{key}` is {other}, which is not implemented"),
@@ -69,9 +125,9 @@ impl<'a> Config<'a> {
     /// The heads, with `defaults` for the keys that are absent.
     pub fn heads(self, defaults: Heads) -> Result<Heads> {
         let heads = Heads {
-            query: self.size("num_attention_heads", Some(defaults.query))?,
-            key_value: self.size("num_key_value_heads", Some(defaults.key_value))?,
-            size: self.size("head_dim", Some(defaults.size))?,
+            query: self.count("num_attention_heads", Some(defaults.query))?,
+            key_value: self.count("num_key_value_heads", Some(defaults.key_value))?,
+            size: self.count("head_dim", Some(defaults.size))?,
         };
         ensure!(
             heads.query.is_multiple_of(heads.key_value),

@@ -10,7 +10,8 @@ use anyhow::{Context, Result};
 use ibb_kernels::{Backend, Batch, Draw, OutOfMemory};
 
 use super::loading::StoredModel;
-use super::stage::{Live, Stage, State};
+use super::pass::Live;
+use super::stage::{Stage, State};
 use super::turns::{Turn, Turns};
 use crate::engine::{Model, PoolSize};
 use crate::parallel::on_threads;
@@ -20,9 +21,10 @@ const NO_LOGITS: &str = "no step has made logits to draw from";
 pub struct Decoder<B: Backend> {
     places: Vec<(Shared<B>, State<B>)>,
     /// The last stage's, from the logits to the draw: another batch must not be queued between them.
-    turn: Option<(Arc<Stage<B>>, Turn<Live<B>>)>,
+    turn: Option<Held<B>>,
 }
 
+type Held<B> = (Arc<Stage<B>>, Turn<Live<B>>);
 type Shared<B> = (Arc<Stage<B>>, Arc<Turns<Live<B>>>);
 
 impl<B: Backend> Decoder<B> {

@@ -4,11 +4,14 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
+use ibb_kernels::Quantisation;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::Value;
 
-use super::loading::{StoredModel, Tensors};
+use super::description::NormKind;
+use super::loading::StoredModel;
+use super::tensors::Tensors;
 use super::{Description, families};
 
 /// A large tensor repeats after this many values: a prime, so that no two of its rows are equal.
@@ -18,10 +21,19 @@ const PERIOD: usize = 262_139;
 const SCORE_SPREAD: f32 = 3.0;
 
 struct Generated {
-    head_norms: bool,
+    /// Whether the norms of queries and keys take the place of the scores' scale.
+    has_scaling_norms: bool,
+    is_norm_from_one: bool,
 }
 
 impl Tensors for Generated {
+    fn has(&self, _: &str) -> bool {
+        false
+    }
+
+    fn load_slice(&self, name: &str, shape: &[usize], index: usize) -> Result<Tensor> {
+        self.load(&format!("{name}.{index}"), &shape[1..])
+    }
     fn check(&self, _: &str, _: &[usize]) -> Result<()> {
         Ok(())
     }
@@ -30,10 +42,19 @@ impl Tensors for Generated {
         let width = shape[shape.len() - 1] as f32;
         let is_of = |modules: [&str; 2]| modules.iter().any(|module| name.contains(module));
         let (mean, spread) = match shape.len() {
-            // The families with these norms do not divide their scores by the root of the head's size.
-            1 if is_of(["q_norm", "k_norm"]) => ((SCORE_SPREAD / width.sqrt()).sqrt(), 0.02),
+            1 if is_of(["q_norm", "k_norm"]) && self.has_scaling_norms => {
+                ((SCORE_SPREAD / width.sqrt()).sqrt(), 0.02)
+            }
+            1 if is_of(["q_norm", "k_norm"]) => {
+                (SCORE_SPREAD.sqrt() - f32::from(self.is_norm_from_one), 0.02)
+            }
+            // A slow decay, so that an old state shows.
+            1 if name.ends_with("A_log") => (-3.0, 1.0),
+            1 if name.ends_with("bias") || self.is_norm_from_one && !name.contains("linear_attn") => {
+                (0.0, 0.1)
+            }
             1 => (1.0, 0.1),
-            _ if is_of(["q_proj", "k_proj"]) && !self.head_norms => (0.0, (SCORE_SPREAD / width).sqrt()),
+            _ if is_of(["q_proj", "k_proj"]) => (0.0, (SCORE_SPREAD / width).sqrt()),
             _ => (0.0, width.sqrt().recip()),
         };
         let mut hasher = DefaultHasher::new();
@@ -49,8 +70,11 @@ impl Tensors for Generated {
 }
 
 /// `config` is as a `config.json`.
-pub fn generate(config: &Value) -> Result<StoredModel> {
-    let description: Description = families::describe(config)?;
-    let tensors = Generated { head_norms: description.head_norms };
+pub fn generate(config: &Value, quantisation: Option<Quantisation>) -> Result<StoredModel> {
+    let description = Description { quantisation, ..families::describe(config)? };
+    let tensors = Generated {
+        has_scaling_norms: description.attention.value_norm,
+        is_norm_from_one: description.norm == NormKind::RmsFromOne,
+    };
     StoredModel::new(description, Box::new(tensors), DType::BF16)
 }

@@ -1,26 +1,36 @@
 //! One decoder, built from a description that each family derives from its `config.json`.
 
+mod adapter;
 mod config;
 mod decoder;
 mod description;
 mod families;
+mod files;
 #[cfg(feature = "cuda")]
 mod generated;
 mod loading;
+mod pass;
 mod rope;
 #[cfg(feature = "cuda")]
 mod shapes;
 mod stage;
+mod survey;
+mod tensors;
 #[cfg(test)]
 mod tests;
 mod turns;
+mod walk;
 mod weights;
+mod widening;
 
 use anyhow::{Context, Result};
+use ibb_kernels::Quantisation;
 
 use crate::hub::ModelFiles;
+pub use adapter::Adapter;
 pub use decoder::Decoder;
-pub use description::{Description, SelfAttention};
+pub use description::{Description, Layer};
+pub use families::FAMILIES;
 #[cfg(test)]
 pub use families::describe as describe_config;
 #[cfg(feature = "cuda")]
@@ -43,8 +53,12 @@ pub fn describe(files: &ModelFiles) -> Result<Description> {
 }
 
 /// Fetches the weights if need be, and checks them against the description.
-pub fn open(files: &ModelFiles) -> Result<StoredModel> {
-    StoredModel::open(describe(files)?, &files.weights()?).with_context(|| {
+pub fn open(
+    files: &ModelFiles,
+    adapter: Option<Adapter>,
+    quantisation: Option<Quantisation>,
+) -> Result<StoredModel> {
+    StoredModel::open(Description { quantisation, ..describe(files)? }, &files.weights()?, adapter).with_context(|| {
         format!(
             "the weights of {} cannot be used; check that the model's files are whole and belong together",
             files.name

@@ -4,48 +4,67 @@
 use std::f32::consts::TAU;
 
 use anyhow::{Result, bail, ensure};
+use serde_json::{Value, json};
 
 use super::config::Config;
+use super::description::Rope;
 
-/// The frequencies of a config in either spelling: `rope_parameters`, or the older `rope_theta`
-/// with `rope_scaling`.
-pub fn of_model(config: Config, default_theta: f64, head_size: usize) -> Result<Vec<f32>> {
-    config.refuse(&["rope_interleaved"])?;
-    ensure!(
-        config.or("partial_rotary_factor", 1.0)? == 1.0,
-        "`partial_rotary_factor` is not implemented for this architecture"
-    );
-    let parameters = config.section("rope_scaling").or(config.section("rope_parameters"));
-    frequencies(
-        parameters.unwrap_or(Config(&serde_json::Value::Null)),
-        config.or("rope_theta", default_theta)?,
-        head_size,
-    )
+/// The parameters of a config in either spelling: `rope_parameters`, or the older `rope_scaling`, each
+/// with the keys that may stand beside it.
+pub fn parameters(config: Config) -> Value {
+    let mut beside = json!({});
+    for key in
+        ["rope_theta", "partial_rotary_factor", "max_position_embeddings", "original_max_position_embeddings"]
+    {
+        beside[key] = config.0[key].clone();
+    }
+    let own = config.section("rope_scaling").or(config.section("rope_parameters"));
+    own.unwrap_or(Config(&Value::Null)).with_defaults(beside)
 }
 
-pub fn frequencies(parameters: Config, default_theta: f64, head_size: usize) -> Result<Vec<f32>> {
-    let theta = parameters.or("rope_theta", default_theta)?;
-    let plain = (0..head_size / 2).map(|pair| {
-        let exponent = (2 * pair) as f32 / head_size as f32;
-        1.0 / libm::pow(theta, f64::from(exponent)) as f32
-    });
+/// For a family whose rope covers the whole head.
+pub fn of_whole(parameters: Config, head_size: usize) -> Result<Rope> {
+    let (rope, order) = of_part(parameters, head_size)?;
+    ensure!(order.is_none(), "`partial_rotary_factor` is not implemented for this architecture");
+    Ok(rope)
+}
+
+/// Rope over the first columns of a head, and the order that gives them their backend's places if those
+/// are not all. The other columns follow each half, and have a frequency of zero.
+pub fn of_part(parameters: Config, head_size: usize) -> Result<(Rope, Option<Vec<u32>>)> {
+    ensure!(head_size.is_multiple_of(2), "a head of {head_size} columns cannot turn in pairs");
     let kind = parameters.or("rope_type", parameters.or("type", "default".to_owned())?)?;
-    let factor: f32 = parameters.or("factor", 1.0)?;
     let share: f64 = parameters.or("partial_rotary_factor", 1.0)?;
-    ensure!(
-        share == 1.0 || kind == "proportional",
-        "`partial_rotary_factor` is not implemented for {kind} rope"
-    );
-    Ok(match kind.as_str() {
-        "default" => plain.collect(),
-        "linear" => plain.map(|frequency| frequency / factor).collect(),
-        "proportional" => {
-            let turning = (share * head_size as f64 / 2.0) as usize;
-            plain
-                .enumerate()
-                .map(|(pair, frequency)| if pair < turning { frequency / factor } else { 0.0 })
-                .collect()
-        }
+    let (pairs, all_pairs) = ((share * head_size as f64 / 2.0) as usize, head_size / 2);
+    ensure!((1..=all_pairs).contains(&pairs), "`partial_rotary_factor` is {share}");
+    // Proportional rope pairs its columns across the whole head, and counts its frequencies by it.
+    let span = if kind == "proportional" { all_pairs } else { pairs };
+    let (mut frequencies, amplitude) =
+        frequencies(parameters, &kind, parameters.or("rope_theta", 10_000.0)?, span)?;
+    frequencies.truncate(pairs);
+    frequencies.resize(all_pairs, 0.0);
+    let mut amplitudes = vec![amplitude; pairs];
+    amplitudes.resize(all_pairs, 1.0);
+
+    let (span, half, size) = (span as u32, all_pairs as u32, head_size as u32);
+    let order = (0..span).chain(2 * span..half + span).chain(span..2 * span).chain(half + span..size);
+    Ok((Rope { frequencies, amplitudes, growth: None }, (span < half).then(|| order.collect())))
+}
+
+/// The order for a family that turns each even column with the next.
+pub fn interleaved_order(head_size: usize) -> Vec<u32> {
+    let columns = 0..head_size as u32;
+    columns.clone().step_by(2).chain(columns.skip(1).step_by(2)).collect()
+}
+
+/// With their amplitude.
+fn frequencies(parameters: Config, kind: &str, theta: f64, pairs: usize) -> Result<(Vec<f32>, f32)> {
+    let periods = (0..pairs).map(|pair| libm::pow(theta, f64::from(pair as f32 / pairs as f32)) as f32);
+    let plain = periods.clone().map(f32::recip);
+    let factor: f32 = parameters.or("factor", 1.0)?;
+    Ok(match kind {
+        "default" => (plain.collect(), 1.0),
+        "linear" | "proportional" => (plain.map(|frequency| frequency / factor).collect(), 1.0),
         "llama3" => {
             let original: f32 = parameters.required("original_max_position_embeddings")?;
             let (low, high): (f32, f32) =
@@ -54,8 +73,55 @@ pub fn frequencies(parameters: Config, default_theta: f64, head_size: usize) -> 
                 let unchanged = ((original / (TAU / frequency) - low) / (high - low)).clamp(0.0, 1.0);
                 (1.0 - unchanged) * frequency / factor + unchanged * frequency
             };
-            plain.map(stretch).collect()
+            (plain.map(stretch).collect(), 1.0)
         }
+        "yarn" => yarn(parameters, theta, &periods.collect::<Vec<_>>())?,
+        "longrope" | "su" => longrope(parameters, &periods.collect::<Vec<_>>())?,
         other => bail!("rope type `{other}` is not implemented"),
     })
+}
+
+/// The context that the model was first trained on, and the factor by which rope stretches it.
+fn stretch(parameters: Config) -> Result<(f64, f64)> {
+    let longest = parameters.size("max_position_embeddings", Some(1))?;
+    let original = parameters.size("original_max_position_embeddings", Some(longest))? as f64;
+    Ok((original, parameters.or("factor", longest as f64 / original)?))
+}
+
+fn yarn(parameters: Config, theta: f64, periods: &[f32]) -> Result<(Vec<f32>, f32)> {
+    let ((original, factor), pairs) = (stretch(parameters)?, periods.len() as f64);
+    let nonzero = |key: &str| anyhow::Ok(parameters.optional::<f64>(key)?.filter(|&value| value != 0.0));
+    // The pair that turns this many times over the original context.
+    let pair_at =
+        |turns: f64| pairs * libm::log(original / (turns * std::f64::consts::TAU)) / libm::log(theta);
+    let (low, high) =
+        (pair_at(nonzero("beta_fast")?.unwrap_or(32.0)), pair_at(nonzero("beta_slow")?.unwrap_or(1.0)));
+    let (low, high) = if parameters.or("truncate", true)? { (low.floor(), high.ceil()) } else { (low, high) };
+    let (low, high) = (low.max(0.0), high.min(2.0 * pairs - 1.0));
+    let ramp_length = if low == high { 0.001 } else { (high - low) as f32 };
+    let blend = |(pair, period): (usize, &f32)| {
+        let kept = 1.0 - ((pair as f32 - low as f32) / ramp_length).clamp(0.0, 1.0);
+        (factor as f32 * period).recip() * (1.0 - kept) + period.recip() * kept
+    };
+    let magnitude = |scale: f64| if factor <= 1.0 { 1.0 } else { 0.1 * scale * libm::log(factor) + 1.0 };
+    let amplitude = match (nonzero("mscale")?, nonzero("mscale_all_dim")?) {
+        (Some(scale), Some(of_all)) => magnitude(scale) / magnitude(of_all),
+        _ => magnitude(1.0),
+    };
+    Ok((
+        periods.iter().enumerate().map(blend).collect(),
+        parameters.or("attention_factor", amplitude as f32)?,
+    ))
+}
+
+/// `transformers` changes from the short factors to the long ones when a sequence passes the original
+/// context, and discards its cache. A shared cache needs one set, so a stretched model has the long one.
+fn longrope(parameters: Config, periods: &[f32]) -> Result<(Vec<f32>, f32)> {
+    let (original, factor) = stretch(parameters)?;
+    let key = if factor > 1.0 { "long_factor" } else { "short_factor" };
+    let factors: Vec<f32> = parameters.required(key)?;
+    ensure!(factors.len() == periods.len(), "`{key}` has not {} entries", periods.len());
+    let amplitude = if factor > 1.0 { (1.0 + libm::log(factor) / libm::log(original)).sqrt() } else { 1.0 };
+    let frequencies = factors.iter().zip(periods).map(|(factor, period)| (factor * period).recip());
+    Ok((frequencies.collect(), parameters.or("attention_factor", amplitude as f32)?))
 }

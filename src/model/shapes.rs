@@ -4,71 +4,61 @@ use anyhow::Result;
 use ibb_kernels::Activation;
 use ibb_kernels::cuda::{MixtureShape, Shapes};
 
-use super::Description;
-use super::weights::{ExpertTensors, Nothing, Source, Weights};
+use super::StoredModel;
+use super::description::{Description, Mixer, Mixture, MixtureKind};
+use super::survey::Survey;
 
-struct Collector<'a> {
-    shapes: &'a mut Shapes,
-    activation: Activation,
-}
-
-fn note<T: PartialEq>(list: &mut Vec<T>, shape: T) {
-    if !list.contains(&shape) {
-        list.push(shape);
-    }
-}
-
-fn outputs(parts: &[(String, usize)]) -> usize {
-    parts.iter().map(|(_, rows)| rows).sum()
-}
-
-impl Source<Nothing> for Collector<'_> {
-    fn table(&mut self, _: &str, _: usize, _: usize) -> Result<()> {
-        Ok(())
-    }
-
-    fn matrix(&mut self, parts: &[(String, usize)], inputs: usize) -> Result<()> {
-        note(&mut self.shapes.products, (inputs, outputs(parts)));
-        Ok(())
-    }
-
-    fn gated_matrix(&mut self, parts: &[(String, usize)], inputs: usize) -> Result<()> {
-        note(&mut self.shapes.gates, (outputs(parts) / 2, self.activation));
-        self.matrix(parts, inputs)
-    }
-
-    fn norm(&mut self, _: Option<&str>, _: usize, _: f32) -> Result<()> {
-        Ok(())
-    }
-
-    fn experts(&mut self, tensors: &ExpertTensors) -> Result<()> {
-        let ([count, hidden, width], chosen) = (tensors.down.1, tensors.chosen);
-        note(
-            &mut self.shapes.mixtures,
-            MixtureShape { hidden, width, count, chosen, activation: self.activation },
-        );
-        Ok(())
-    }
-
-    fn scalar(&mut self, _: &str) -> Result<f32> {
-        Ok(1.0)
-    }
-}
-
-pub fn shapes(models: &[&Description]) -> Result<Shapes> {
-    let mut shapes = Shapes::default();
-    for model in models {
-        let Description { hidden, vocabulary, activation, ref layers, .. } = **model;
-        Weights::read(model, 0..layers.len(), &mut Collector { shapes: &mut shapes, activation })?;
-        note(&mut shapes.products, (hidden, vocabulary));
-        note(&mut shapes.norms, (hidden, hidden));
-        note(&mut shapes.vocabularies, vocabulary);
-        for layer in layers {
-            note(&mut shapes.attentions, (layer.attention.heads, layer.attention.window));
+fn note<T: PartialEq>(list: &mut Vec<T>, shapes: impl IntoIterator<Item = T>) {
+    for shape in shapes {
+        if !list.contains(&shape) {
+            list.push(shape);
         }
-        if let Some(width) = model.per_layer_input {
-            note(&mut shapes.norms, (width * layers.len(), width));
-            note(&mut shapes.gates, (width, activation));
+    }
+}
+
+pub fn shapes(models: &[&StoredModel]) -> Result<Shapes> {
+    let mut shapes = Shapes::default();
+    for StoredModel { description: model, tensors, .. } in models {
+        let Description { hidden, vocabulary, activation, quantisation, ref layers, .. } = *model;
+        let products = Survey::of(model, 0..layers.len(), &**tensors)?.products;
+        note(
+            &mut shapes.products,
+            products.iter().map(|&((inputs, _), outputs)| (inputs, outputs)).chain([(hidden, vocabulary)]),
+        );
+        let expert_forms = layers.iter().filter_map(|layer| Some(model.form(layer.experts?.width)));
+        let forms = products.iter().map(|(form, _)| *form).chain(expert_forms);
+        note(&mut shapes.quantised, forms.filter_map(|(inputs, format)| Some((inputs, format?))));
+        note(
+            &mut shapes.norms,
+            [(hidden, hidden)]
+                .into_iter()
+                .chain(model.per_layer_input.map(|width| (width * layers.len(), width))),
+        );
+        note(&mut shapes.gates, model.per_layer_input.map(|width| (width, activation)));
+        note(&mut shapes.vocabularies, [vocabulary]);
+        for layer in layers {
+            match layer.mixer {
+                Mixer::Attention(ref attention) => {
+                    note(&mut shapes.attentions, [(attention.heads, attention.window)])
+                }
+                Mixer::Delta(shape) => {
+                    note(&mut shapes.deltas, [shape]);
+                    note(&mut shapes.norms, [(shape.value_width(), shape.value_size)]);
+                    note(&mut shapes.gates, [(shape.value_width(), Activation::Silu)]);
+                }
+            }
+            let mixture = |Mixture { count, chosen, width, kind }: Mixture| MixtureShape {
+                hidden,
+                width,
+                count,
+                chosen,
+                has_choice_bias: matches!(kind, MixtureKind::Sigmoid { .. }),
+                has_biases: kind == MixtureKind::Biased,
+                quantisation,
+                activation,
+            };
+            note(&mut shapes.mixtures, layer.experts.map(mixture));
+            note(&mut shapes.gates, layer.mlp.map(|mlp| (mlp.width, activation)));
         }
     }
     Ok(shapes)

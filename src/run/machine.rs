@@ -10,7 +10,7 @@ use super::settings::Resources;
 use super::sizing::Shape;
 use crate::devices::Devices;
 use crate::engine::{Engine, Plan};
-use crate::model::{Description, StoredModel};
+use crate::model::StoredModel;
 use crate::parallel::on_threads;
 
 pub struct Machine {
@@ -51,7 +51,7 @@ pub fn size_text(bytes: usize) -> String {
 }
 
 impl Machine {
-    pub fn new(resources: &Resources, models: &[&Description]) -> Result<Self> {
+    pub fn new(resources: &Resources, models: &[&StoredModel]) -> Result<Self> {
         let threads =
             resources.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
         let devices = Devices::open(&resources.devices, threads, models)?;

@@ -68,7 +68,7 @@ impl Applicant {
 
     pub fn admit(self) -> Result<Participant> {
         let Self { files, chat, limits } = self;
-        let model = model::open(&files)?;
+        let model = model::open(&files, None, None)?;
         let shards = files.weights()?.par_iter().map(|path| file_digest(path)).collect::<Result<Vec<_>>>()?;
         let identity = object! {
             "weights_sha256" => shards,

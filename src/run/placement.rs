@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::devices::Profile;
 use crate::engine::{PoolSize, Workload};
-use crate::model::{Description, SelfAttention};
+use crate::model::{Description, Layer};
 
 /// A model and its work, on devices that are taken to be alike.
 pub struct Fitting<'a> {
@@ -32,9 +32,13 @@ impl Need {
     }
 }
 
-fn cache_bytes(attention: &SelfAttention, pools: &[PoolSize]) -> usize {
-    let pool = pools.iter().find(|pool| pool.window == attention.window);
-    pool.map_or(0, |pool| pool.pages).saturating_mul(attention.page_bytes())
+fn cache_bytes(layer: &Layer, pools: &[PoolSize]) -> usize {
+    let cost = layer.cost();
+    pools
+        .iter()
+        .find(|pool| pool.window == cost.window)
+        .map_or(0, |pool| pool.pages)
+        .saturating_mul(cost.page_bytes)
 }
 
 impl Fitting<'_> {
@@ -53,12 +57,16 @@ impl Fitting<'_> {
         let Profile { step_rows, most_conversations, reserve_bytes, counts_activations, .. } = self.profile;
         let logits =
             usize::from(has_head) * most_conversations * self.description.vocabulary * size_of::<f32>();
-        reserve_bytes + if counts_activations { step_rows * self.description.row_bytes() + logits } else { 0 }
+        reserve_bytes
+            + if counts_activations {
+                step_rows * self.description.row_bytes() + self.description.widened_bytes() + logits
+            } else {
+                0
+            }
     }
 
     fn need(&self, layers: Range<usize>, engines: usize, pools: &[PoolSize]) -> Need {
-        let cache =
-            self.description.layers[layers.clone()].iter().map(|layer| cache_bytes(&layer.attention, pools));
+        let cache = self.description.layers[layers.clone()].iter().map(|layer| cache_bytes(layer, pools));
         let work = self.work_bytes(layers.end == self.layer_bytes.len());
         let is_whole = layers.len() == self.layer_bytes.len();
         let weights = if is_whole { self.weight_bytes } else { self.layer_bytes[layers].iter().sum() };
@@ -125,8 +133,7 @@ impl Fitting<'_> {
         while too_large - fitting > 1 {
             let middle = fitting.midpoint(too_large);
             let pools = self.pools(middle);
-            let largest =
-                self.description.layers.iter().map(|layer| cache_bytes(&layer.attention, &pools)).max();
+            let largest = self.description.layers.iter().map(|layer| cache_bytes(layer, &pools)).max();
             if self.fits(stages, middle) && largest <= Some(self.profile.largest_cache_bytes) {
                 fitting = middle;
             } else {

@@ -100,8 +100,7 @@ impl<'a> Setup<'a> {
             playing.workload.longest = playing.workload.longest.max(judging.workload.longest);
             judging.workload = playing.workload;
         }
-        let machine =
-            Machine::new(&settings.resources, &[&player.model.description, &judge.model.description])?;
+        let machine = Machine::new(&settings.resources, &[&player.model, &judge.model])?;
         let for_candidate = machine.allocate(&player.files.name, &player.model, playing);
         let for_judge = machine.allocate(&judge.files.name, &judge.model, judging);
         let least = |participant: &Participant, shape: Shape| {

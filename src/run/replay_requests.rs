@@ -93,8 +93,8 @@ pub fn replay_requests(file: &Path, model_name: &str, resources: Resources) -> R
     let requests = RequestFile::load(file).with_context(|| {
         format!("{} is not a file of requests; let scripts/peer-bench write it", file.display())
     })?;
-    let stored = model::open(&ModelFiles::locate(model_name)?)?;
-    let machine = Machine::new(&resources, &[&stored.description])?;
+    let stored = model::open(&ModelFiles::locate(model_name)?, None, None)?;
+    let machine = Machine::new(&resources, &[&stored])?;
     let allocation = machine.allocate(model_name, &stored, requests.shape())?;
     let mut replicas = machine.replicas(&stored, &allocation)?;
 

@@ -72,6 +72,13 @@ fn a_wrong_index_is_caught_in_each_operation() {
     assert_caught(Operation::Experts, "experts.cuh", "args.scales[own]", "args.scales[lane]");
     assert_caught(Operation::Rope, "heads.cuh", "slot < copy.end_slot", "slot <= copy.end_slot");
     assert_caught(Operation::Gating, "rowwise.cuh", "args.up_start + column", "column");
+    assert_caught(
+        Operation::Recurrence,
+        "delta.cuh",
+        "head / (args.value_heads / args.key_heads)",
+        "head % args.key_heads",
+    );
+    assert_caught(Operation::Widening, "widening.cuh", "offsets >> 6", "scales >> 6");
     assert_caught(Operation::Sampling, "sampling.cuh", "draw.top_k - 1", "draw.top_k");
 }
 

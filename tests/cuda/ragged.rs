@@ -2,7 +2,7 @@
 //! AddressSanitizer.
 
 use ibb_kernels::cuda::{MixtureShape, Operation, Route, Shapes};
-use ibb_kernels::{Activation, Heads};
+use ibb_kernels::{Activation, DeltaShape, Heads, Quantisation};
 
 use crate::stand_in::{Build, failure, self_test};
 
@@ -16,12 +16,31 @@ pub fn attention(
 }
 
 pub fn shapes() -> Shapes {
-    let mixture =
-        |hidden, width, count, chosen, activation| MixtureShape { hidden, width, count, chosen, activation };
+    let mixture = |hidden, width, count, chosen, activation| MixtureShape {
+        hidden,
+        width,
+        count,
+        chosen,
+        has_choice_bias: false,
+        has_biases: false,
+        quantisation: None,
+        activation,
+    };
+    let delta = |key_heads, key_size, value_heads, value_size| DeltaShape {
+        key_heads,
+        key_size,
+        value_heads,
+        value_size,
+    };
     Shapes {
         products: vec![(2, 1), (70, 83), (264, 136), (33, 264)],
         norms: vec![(1, 1), (84, 42), (256, 256), (2300, 575)],
-        gates: vec![(1, Activation::Silu), (84, Activation::GeluTanh), (2056, Activation::Silu)],
+        gates: vec![
+            (1, Activation::Silu),
+            (84, Activation::GeluTanh),
+            (2056, Activation::Silu),
+            (30, Activation::Clamped),
+        ],
         attentions: vec![
             attention(2, 2, 8, None),
             attention(6, 2, 64, Some(600)),
@@ -33,9 +52,19 @@ pub fn shapes() -> Shapes {
         ],
         mixtures: vec![
             mixture(40, 22, 7, 3, Activation::GeluTanh),
-            mixture(136, 72, 37, 2, Activation::Silu),
-            mixture(9, 3, 2, 2, Activation::Silu),
+            MixtureShape { has_choice_bias: true, ..mixture(136, 72, 37, 2, Activation::Silu) },
+            MixtureShape { has_biases: true, ..mixture(9, 3, 2, 2, Activation::Clamped) },
+            MixtureShape {
+                quantisation: Some(Quantisation::Q4K),
+                ..mixture(256, 32, 3, 1, Activation::Silu)
+            },
+            MixtureShape {
+                quantisation: Some(Quantisation::Q8_0),
+                ..mixture(32, 13, 3, 2, Activation::Silu)
+            },
         ],
+        deltas: vec![delta(1, 16, 2, 8), delta(2, 128, 6, 24), delta(17, 48, 34, 8)],
+        quantised: vec![(32, Quantisation::Q8_0), (352, Quantisation::Q8_0), (768, Quantisation::Q4K)],
         vocabularies: vec![2, 269, 4096, 20_011],
         far: false,
     }
@@ -74,9 +103,10 @@ fn offsets_pass_32_bits() {
         far: true,
         attentions: vec![attention(2, 2, 64, Some(100))],
         norms: vec![(1100, 1100)],
+        deltas: shapes().deltas[..1].to_vec(),
         ..shapes()
     };
-    for operation in [Operation::Rows, Operation::Rope, Operation::Attention] {
+    for operation in [Operation::Rows, Operation::Rope, Operation::Attention, Operation::Recurrence] {
         for &route in operation.routes().iter().filter(|&&route| route != Route::Portable) {
             assert_passes((operation, route), false, &shapes);
         }

@@ -29,7 +29,7 @@ pub fn mix<I: Isa>(
     if x.count() == 0 {
         return;
     }
-    routing.route(router.iter(), experts.chosen, &experts.scales);
+    routing.route(router.iter(), experts);
     let Routing { picks, shares, places, .. } = &*routing;
     inputs.reshape::<I>(picks.len(), x.width);
     inputs.words.update(crew, &|pick, words| words.copy_from_slice(x.words.row(picks[pick].row)));

@@ -42,16 +42,16 @@ pub fn rope_and_store<I: Isa>(
             #[inline(always)]
             || {
                 for row in rows {
-                    let angles = how.angles.map(|angles| angles.row(row));
+                    let angles = |kind: usize| how.angles.map(|angles| angles[kind].row(row));
                     // SAFETY: each piece has its own rows and heads.
                     let queries = unsafe { qkv.part(row, columns(0, heads.group() * heads.size)) };
-                    transform(queries, how.query_norm, angles);
+                    transform(queries, how.query_norm, angles(0));
                     let Some((cache, pool)) = &store else { continue };
                     // SAFETY: as above; and queries, keys and values lie apart.
                     let [key, value] = [0, heads.key_width()].map(|start| unsafe {
                         qkv.part(row, columns(heads.query_width() + start, heads.size))
                     });
-                    transform(key, how.key_norm, angles);
+                    transform(key, how.key_norm, angles(1));
                     transform(value, how.value_norm, None);
                     if let Ok(write) = pool.writes.binary_search_by_key(&(row as u32), |write| write.row) {
                         cache.write(head, &pool.writes[write], key, value);

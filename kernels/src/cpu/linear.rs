@@ -6,12 +6,13 @@ use std::ops::Range;
 
 use super::buffer::{Blocks, Rows, SharedRows};
 use super::crew::Crew;
-use super::isa::{Isa, LANES};
+use super::isa::{Isa, LANES, Line};
 use super::math::activate;
-use super::matrix::Matrix;
+use super::matrix::{Matrix, Values};
 use super::operand::{Operand, fill_words, words_of};
-use super::packing::GROUP_PANELS;
+use super::packing::{GROUP_PANELS, Packing};
 use super::product::{Left, Sums, TILE_ROWS, multiply};
+use super::quantised::Inputs;
 use crate::Activation;
 
 /// Enough to hide the reading of the weights. Pieces are dealt out by rows first, in every
@@ -72,6 +73,10 @@ impl Products<'_> {
         let (packing, threads) = (self.shape().packing, crew.threads().div_ceil(self.count));
         let (row_blocks, panel_blocks) = cut(most_rows, packing.panels, least_panels, threads);
         let part_pieces = row_blocks.count() * panel_blocks.count();
+        let rounded = match &self.shape().values {
+            Values::Quantised(weights) => Some(Inputs::new::<I>(crew, self.x, weights.format)),
+            Values::Packed(_) => None,
+        };
         crew.run(self.count * part_pieces, &|piece| {
             let ((all_rows, weights), piece) = ((self.part)(piece / part_pieces), piece % part_pieces);
             assert_eq!((weights.inputs, weights.packing.panels), (self.x.width, packing.panels));
@@ -87,8 +92,28 @@ impl Products<'_> {
                 isa.enable(
                     #[inline(always)]
                     || {
-                        multiply_piece(isa, self.x, rows.clone(), weights, panels.clone(), sums);
+                        let columns = panels.start * LANES..panels.end * LANES;
+                        match (&weights.values, &rounded) {
+                            (Values::Packed(lines), _) => multiply_piece(
+                                isa,
+                                self.x,
+                                rows.clone(),
+                                (weights.packing, lines.as_slice()),
+                                panels.clone(),
+                                sums,
+                            ),
+                            (Values::Quantised(blocks), Some(x)) => {
+                                x.multiply(rows.clone(), blocks, columns.clone(), sums)
+                            }
+                            (Values::Quantised(_), None) => unreachable!("a layer's experts have one format"),
+                        }
                         for (index, row) in rows.enumerate() {
+                            if let Some(bias) = &weights.bias {
+                                sums.row_mut(index)
+                                    .iter_mut()
+                                    .zip(&bias[columns.clone()])
+                                    .for_each(|(sum, bias)| *sum += bias);
+                            }
                             finish(row, panels.start, sums.row(index));
                         }
                     },
@@ -168,7 +193,7 @@ fn multiply_piece<I: Isa>(
     isa: I,
     x: &Operand,
     rows: Range<usize>,
-    weights: &Matrix,
+    (packing, lines): (Packing, &[Line]),
     panels: Range<usize>,
     sums: &mut Rows,
 ) {
@@ -177,7 +202,7 @@ fn multiply_piece<I: Isa>(
     let block_lines = if !is_streaming && rows.len() <= FEW_ROWS { SHALLOW_LINES } else { DEEP_LINES };
     let mut panel = panels.start;
     while panel < panels.end {
-        let strip = weights.packing.strip(weights.lines.as_slice(), panel..panels.end, rows.len());
+        let strip = packing.strip(lines, panel..panels.end, rows.len());
         let depths = Blocks::new(strip.pairs, block_lines / strip.pair_stride);
         for depth in 0..depths.count() {
             let pairs = depths.get(depth);

@@ -51,7 +51,7 @@ pub fn exp2<I: Isa>(x: f32) -> f32 {
 }
 
 #[inline(always)]
-fn sigmoid<I: Isa>(x: f32) -> f32 {
+pub fn sigmoid<I: Isa>(x: f32) -> f32 {
     let exponent = -LOG2_E * x;
     1.0 / (1.0 + exp2::<I>(if exponent > 100.0 { 100.0 } else { exponent }))
 }
@@ -66,10 +66,18 @@ pub fn tanh<I: Isa>(x: f32) -> f32 {
 pub fn activate<I: Isa>(activation: Activation, gate: &[f32], up: &[f32], out: &mut [f32]) {
     /// 2·√(2/π), since (1 + tanh(y)) / 2 is sigmoid(2y).
     const GELU_SCALE: f32 = 1.595_769;
-    // Both are x·sigmoid(ax + bx³), so the loop has no branch.
+    // The first two are x·sigmoid(ax + bx³), so the loop has no branch.
     let (linear, cubic) = match activation {
         Activation::Silu => (1.0, 0.0),
         Activation::GeluTanh => (GELU_SCALE, GELU_SCALE * 0.044715),
+        Activation::Clamped => {
+            for (out, (&x, up)) in out.iter_mut().zip(gate.iter().zip(up)) {
+                let (x, up) =
+                    (x.clamp(f32::MIN, Activation::LIMIT), up.clamp(-Activation::LIMIT, Activation::LIMIT));
+                *out = x * sigmoid::<I>(Activation::SLOPE * x) * (up + 1.0);
+            }
+            return;
+        }
     };
     for (out, (&x, up)) in out.iter_mut().zip(gate.iter().zip(up)) {
         *out = x * sigmoid::<I>(x * mul_add::<I>(cubic * x, x, linear)) * up;

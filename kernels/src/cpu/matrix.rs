@@ -1,4 +1,4 @@
-//! Weights in bf16, packed once for the product kernel.
+//! Weights in bf16, packed once for the product kernel; or quantised, in the same order of columns.
 
 use std::sync::{Mutex, PoisonError};
 
@@ -11,13 +11,30 @@ use super::crew::Crew;
 use super::isa::{Isa, LANES};
 use super::math::widen;
 use super::packing::{GROUP_PANELS, Packing};
+use crate::Quantised;
 
 /// Columns past the last output are zeros.
 pub struct Matrix {
-    pub(super) lines: Lines,
+    pub(super) values: Values,
+    /// By column of the panels.
+    pub(super) bias: Option<Vec<f32>>,
     pub(super) packing: Packing,
     pub(super) outputs: usize,
     pub(super) inputs: usize,
+}
+
+pub(super) enum Values {
+    Packed(Lines),
+    Quantised(Quantised),
+}
+
+/// For each column of the panels, its row among `parts` matrices that lie one under the other.
+fn panel_order(outputs: usize, parts: usize) -> impl ExactSizeIterator<Item = Option<usize>> {
+    (0..parts * outputs.next_multiple_of(LANES)).map(move |column| {
+        let (panel, lane) = (column / LANES, column % LANES);
+        let output = panel / parts * LANES + lane;
+        (output < outputs).then_some(panel % parts * outputs + output)
+    })
 }
 
 /// Each panel of the gate is followed by that of the up projection, so one tile has both.
@@ -63,12 +80,26 @@ impl Matrix {
             }
         });
         drop(groups);
-        Ok(Self { lines, packing, outputs, inputs })
+        Ok(Self { values: Values::Packed(lines), bias: None, packing, outputs, inputs })
+    }
+
+    pub(super) fn quantised<I: Isa>(_: I, weights: &Quantised, parts: usize) -> Self {
+        let (outputs, inputs) = (weights.rows() / parts, weights.inputs);
+        let values = Values::Quantised(weights.arranged(panel_order(outputs, parts)));
+        let packing = Packing::new::<I>(parts * outputs.next_multiple_of(LANES), inputs);
+        Self { values, bias: None, packing, outputs, inputs }
+    }
+
+    /// `bias` has a value for each row that the matrix was made from.
+    pub(super) fn set_bias(&mut self, bias: &[f32]) {
+        let order = panel_order(self.outputs, bias.len() / self.outputs);
+        self.bias = Some(order.map(|row| row.map_or(0.0, |row| bias[row])).collect());
     }
 
     /// Reads one row back, so that a tied embedding needs no second copy.
     pub(super) fn read_row(&self, output: usize, scale: f32, out: &mut [f32]) {
-        let lines = self.lines.as_slice();
+        let Values::Packed(lines) = &self.values else { unreachable!("a table is never quantised") };
+        let lines = lines.as_slice();
         for (pair, out) in out.as_chunks_mut::<2>().0.iter_mut().enumerate() {
             *out = lines[self.packing.line(output / LANES, pair)].0[output % LANES]
                 .map(|weight| widen(weight) * scale);

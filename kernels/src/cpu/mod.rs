@@ -8,6 +8,7 @@ mod buffer;
 mod cache;
 mod ceilings;
 mod crew;
+mod delta;
 mod experts;
 mod heads;
 mod isa;
@@ -19,6 +20,7 @@ mod operand;
 mod packing;
 mod plain;
 mod product;
+mod quantised;
 mod rowwise;
 mod sampler;
 #[cfg(target_arch = "x86_64")]
@@ -29,11 +31,15 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 
-use crate::{Activation, Backend, Draw, Experts, HeadTransform, Heads, Norm, Step};
+use crate::{
+    Activation, Backend, Delta, DeltaShape, Draw, Experts, Growth, HeadTransform, Heads, Norm, Quantised,
+    Rope, Step,
+};
 use buffer::Rows;
 use cache::Cache;
 pub use ceilings::Ceilings;
 pub use crew::Crew;
+use delta::States;
 pub use level::Level;
 use level::with_isa;
 use linear::Products;
@@ -71,6 +77,7 @@ impl Backend for Cpu {
     type GatedMatrix = GatedMatrix;
     type Vector = Vec<f32>;
     type Cache = Cache;
+    type States = States;
     type Mixture = Experts<Self>;
     type Plan = ();
 
@@ -82,16 +89,34 @@ impl Backend for Cpu {
         with_isa!(self.level, isa => GatedMatrix::pack(isa, &self.crew, gate_then_up))
     }
 
+    fn quantised_matrix(&self, weights: &Quantised) -> Result<Matrix> {
+        Ok(with_isa!(self.level, isa => Matrix::quantised(isa, weights, 1)))
+    }
+
+    fn quantised_gated_matrix(&self, gate_then_up: &Quantised) -> Result<GatedMatrix> {
+        Ok(GatedMatrix(with_isa!(self.level, isa => Matrix::quantised(isa, gate_then_up, 2))))
+    }
+
     fn vector(&self, values: &Tensor) -> Result<Vec<f32>> {
         Ok(values.to_dtype(DType::F32)?.to_vec1()?)
     }
 
-    fn mixture(&self, experts: Experts<Self>) -> Result<Experts<Self>> {
+    fn mixture(&self, mut experts: Experts<Self>) -> Result<Experts<Self>> {
+        if let Some([gate_up, down]) = experts.biases.take() {
+            let matrices = experts.gate_up.iter_mut().map(|gated| &mut gated.0).chain(&mut experts.down);
+            let biases =
+                [gate_up.to_dtype(DType::F32)?.to_vec2()?, down.to_dtype(DType::F32)?.to_vec2()?].concat();
+            matrices.zip(biases).for_each(|(matrix, bias)| matrix.set_bias(&bias));
+        }
         Ok(experts)
     }
 
     fn cache(&self, heads: Heads, pages: usize) -> Result<Cache> {
         with_isa!(self.level, isa => Cache::new(isa, heads, pages))
+    }
+
+    fn states(&self, shape: DeltaShape, slots: usize) -> Result<States> {
+        States::new(shape, slots)
     }
 
     fn empty(&self) -> Result<Rows> {
@@ -165,6 +190,11 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn add_bias(&self, x: &mut Rows, bias: &Vec<f32>) -> Result<()> {
+        with_isa!(self.level, isa => rowwise::add_bias(isa, &self.crew, x, bias));
+        Ok(())
+    }
+
     fn scale(&self, x: &mut Rows, factor: f32, cap: Option<f32>) -> Result<()> {
         with_isa!(self.level, isa => rowwise::scale(isa, &self.crew, x, factor, cap));
         Ok(())
@@ -181,19 +211,28 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn damp(&self, x: &mut Operand, gates: &Rows) -> Result<()> {
+        with_isa!(self.level, isa => rowwise::damp(isa, &self.crew, x, gates));
+        Ok(())
+    }
+
     fn select(&self, x: &Rows, step: &Step<Self>, out: &mut Rows) -> Result<()> {
         rowwise::select(&self.crew, x, &step.batch.sampled, out);
         Ok(())
     }
 
-    fn angles(&self, frequencies: &Vec<f32>, step: &Step<Self>, out: &mut Rows) -> Result<()> {
-        let rows = &step.batch.rows;
+    fn angles(&self, rope: &Rope<Self>, step: &Step<Self>, out: &mut Rows) -> Result<()> {
+        let (rows, Rope { frequencies, amplitudes, growth }) = (&step.batch.rows, rope);
         out.reshape(rows.len(), 2 * frequencies.len());
         out.update(&self.crew, &|index, row| {
-            let (cosines, sines) = row.split_at_mut(frequencies.len());
-            for ((cos, sin), frequency) in cosines.iter_mut().zip(sines).zip(frequencies) {
+            let (position, (cosines, sines)) = (rows[index].position, row.split_at_mut(frequencies.len()));
+            let growth = Growth::at(*growth, position);
+            for ((cos, sin), (frequency, amplitude)) in
+                cosines.iter_mut().zip(sines).zip(frequencies.iter().zip(amplitudes))
+            {
                 // The system's sine could differ from one machine's C library to the next.
-                (*sin, *cos) = libm::sincosf(rows[index].position as f32 * frequency);
+                let (sine, cosine) = libm::sincosf(position as f32 * frequency);
+                (*sin, *cos) = (sine * amplitude * growth, cosine * amplitude * growth);
             }
         });
         Ok(())
@@ -215,10 +254,24 @@ impl Backend for Cpu {
         qkv: &Rows,
         cache: &Cache,
         (step, index): (&Step<Self>, usize),
+        sinks: Option<&Vec<f32>>,
         out: &mut Operand,
     ) -> Result<()> {
         let (attention, partials) = (&step.attentions[index], &mut self.workspace().partial_attention);
-        with_isa!(self.level, isa => attention::attend(isa, &self.crew, (qkv, cache), attention, partials, out));
+        let (crew, stored) = (&self.crew, (qkv, cache));
+        with_isa!(self.level, isa => attention::attend(isa, crew, stored, attention, sinks, partials, out));
+        Ok(())
+    }
+
+    fn recur(
+        &self,
+        x: &mut Rows,
+        delta: &Delta<Self>,
+        states: &mut States,
+        step: &Step<Self>,
+        out: &mut Rows,
+    ) -> Result<()> {
+        with_isa!(self.level, isa => delta::recur(isa, &self.crew, x, delta, (states, &step.batch.runs), out));
         Ok(())
     }
 

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::buffer::Rows;
 use super::isa::{Isa, LANES};
+use super::math::widen;
 
 #[derive(Default)]
 pub struct Operand {
@@ -45,5 +46,16 @@ pub fn fill_words<I: Isa>(isa: I, words: &mut [f32], values: &[f32]) {
         padded.as_flattened_mut()[..tail.len()].copy_from_slice(tail);
         isa.store(isa.narrow(isa.load(&padded[0]), isa.load(&padded[1])), &mut padded[0]);
         rest.copy_from_slice(&padded[0][..rest.len()]);
+    }
+}
+
+/// The reverse of [`fill_words`].
+#[inline(always)]
+pub fn read_words<I: Isa>(words: &[f32], values: &mut [f32]) {
+    if !I::PAIRED {
+        return values.copy_from_slice(words);
+    }
+    for (value, &half) in values.iter_mut().zip(bytemuck::cast_slice::<f32, u16>(words)) {
+        *value = widen(half);
     }
 }

@@ -6,8 +6,8 @@ use super::Cpu;
 use super::buffer::Rows;
 use super::crew::Crew;
 use super::isa::Isa;
-use super::math::{activate, sum_of, tanh};
-use super::operand::{Operand, fill_words};
+use super::math::{activate, sigmoid, sum_of, tanh};
+use super::operand::{Operand, fill_words, read_words};
 use crate::{Activation, Norm};
 
 thread_local! {
@@ -34,6 +34,10 @@ macro_rules! each_row {
 #[inline(always)]
 pub fn normalise(values: &mut [f32], norm: &Norm<Cpu>) {
     for run in values.chunks_mut(norm.width) {
+        if norm.centred {
+            let mean = sum_of(run, |value| value) / norm.width as f32;
+            run.iter_mut().for_each(|value| *value -= mean);
+        }
         let factor = 1.0 / (sum_of(run, |value| value * value) / norm.width as f32 + norm.epsilon).sqrt();
         for (value, weight) in run.iter_mut().zip(&norm.weight) {
             *value = *value * factor * weight;
@@ -70,6 +74,15 @@ pub fn add<I: Isa>(isa: I, crew: &Crew, x: &mut Rows, factor: f32, y: &Rows, nor
     });
 }
 
+pub fn add_bias<I: Isa>(isa: I, crew: &Crew, x: &mut Rows, bias: &[f32]) {
+    assert_eq!(x.width(), bias.len());
+    each_row!(isa, crew, x, 0, |_, row, _| {
+        for (x, bias) in row.iter_mut().zip(bias) {
+            *x += bias;
+        }
+    });
+}
+
 pub fn scale<I: Isa>(isa: I, crew: &Crew, x: &mut Rows, factor: f32, cap: Option<f32>) {
     each_row!(isa, crew, x, 0, |_, row, _| {
         for x in row {
@@ -92,6 +105,19 @@ pub fn gated<I: Isa>(
     out.reshape::<I>(gate.count(), gate.width());
     each_row!(isa, crew, out.words, gate.width(), |index, words, spare| {
         activate::<I>(activation, gate.row(index), &up.row(index)[up_start..][..gate.width()], spare);
+        fill_words(isa, words, spare);
+    });
+}
+
+pub fn damp<I: Isa>(isa: I, crew: &Crew, x: &mut Operand, gates: &Rows) {
+    assert!(gates.count() == x.count() && [1, x.width].contains(&gates.width()));
+    let width = x.width;
+    each_row!(isa, crew, x.words, width, |index, words, spare| {
+        read_words::<I>(words, spare);
+        match gates.row(index) {
+            &[gate] => spare.iter_mut().for_each(|value| *value *= sigmoid::<I>(gate)),
+            gates => spare.iter_mut().zip(gates).for_each(|(value, &gate)| *value *= sigmoid::<I>(gate)),
+        }
         fill_words(isa, words, spare);
     });
 }

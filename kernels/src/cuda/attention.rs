@@ -52,6 +52,7 @@ pub fn tile(cuda: &Cuda, route: Route, attention: &Attention) -> Result<Tiling> 
 struct AttentionArgs {
     qkv: Address,
     cache: Address,
+    sinks: Address,
     positions: Address,
     pieces: Address,
     visits: Address,
@@ -68,6 +69,7 @@ struct AttentionArgs {
 #[repr(C)]
 struct MergeArgs {
     partials: Address,
+    sinks: Address,
     merges: Address,
     out: Address,
     heads: u32,
@@ -78,6 +80,7 @@ pub fn attend(
     (gpu, route): (&Gpu, Route),
     (qkv, cache): (&Rows, &Cache),
     (Step { attentions, plan, .. }, index): (&Step<Cuda>, usize),
+    sinks: Option<&Buffer<f32>>,
     partials: &mut Buffer<f32>,
     out: &mut Operand,
 ) -> Result<()> {
@@ -88,6 +91,8 @@ pub fn attend(
         has_queries && qkv.width.is_multiple_of(CHUNK),
         "the queries are not those that were planned for"
     );
+    ensure!(sinks.is_none_or(|sinks| sinks.capacity() == heads.query), "the sinks are not one a head");
+    let sinks = sinks.map_or(0, Buffer::address);
     out.reshape(gpu, qkv.count, heads.query_width())?;
     if planned.partial_rows > 0 {
         partials.reserve(gpu, planned.partial_rows.next_power_of_two() * heads.query * (heads.size + 2))?;
@@ -95,6 +100,7 @@ pub fn attend(
     let args = AttentionArgs {
         qkv: qkv.address(),
         cache: cache.address(),
+        sinks,
         positions: plan.address(planned.positions),
         pieces: plan.address(planned.pieces),
         visits: plan.address(planned.visits),
@@ -112,6 +118,7 @@ pub fn attend(
 
     let args = MergeArgs {
         partials: partials.address(),
+        sinks,
         merges: plan.address(planned.merges),
         out: out.address(),
         heads: heads.query as u32,

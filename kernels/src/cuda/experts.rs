@@ -1,13 +1,15 @@
 //! A mixture of experts in six launches, whatever the number of experts and rows.
 
 use anyhow::{Result, ensure};
+use candle_core::Tensor;
 
 use super::buffer::{Address, Buffer};
 use super::gpu::{Gpu, Kernel};
-use super::grid::{Operand, Rows};
+use super::grid::{Matrix, Operand, Rows};
 use super::products::{ProductArgs, SHARE_ROWS, Target};
 use super::rowwise::{ROW_THREADS, gate_halves, strips};
-use super::{Cuda, Route};
+use super::weights::{Weights, padded_halves, widen};
+use super::{Cuda, Operation, Routes};
 use crate::Experts;
 
 const WARP: u32 = 32;
@@ -21,21 +23,33 @@ pub struct Mixture {
     gate_up: Buffer<u32>,
     down: Buffer<u32>,
     scales: Buffer<f32>,
+    choice_bias: Option<Buffer<f32>>,
+    pub biases: Option<[Rows; 2]>,
 }
 
 impl Mixture {
     pub fn new(gpu: &Gpu, experts: Experts<Cuda>) -> Result<Self> {
-        let Experts { gate_up, down, scales, chosen, .. } = &experts;
-        let alike = gate_up.iter().all(|gated| gated.matrix.shape() == gate_up[0].matrix.shape())
-            && down.iter().all(|matrix| matrix.shape() == down[0].shape());
+        let Experts { gate_up, down, scales, choice_bias, chosen, .. } = &experts;
+        let kind = |weights: &Weights| (weights.shape(), weights.format());
+        let alike = gate_up.iter().all(|gated| kind(&gated.matrix) == kind(&gate_up[0].matrix))
+            && down.iter().all(|matrix| kind(matrix) == kind(&down[0]));
         let count = scales.len();
-        ensure!(alike && [gate_up.len(), down.len()] == [count; 2], "the experts differ in shape");
+        let lengths = [gate_up.len(), down.len(), choice_bias.as_ref().map_or(count, Vec::len)];
+        ensure!(alike && lengths == [count; 3], "the experts differ in shape");
         ensure!((1..=count).contains(chosen), "{chosen} of {count} experts cannot be chosen");
         let table = |addresses: Vec<Address>| Buffer::of(gpu, bytemuck::cast_slice(&addresses));
+        let upload = |[of_gate_up, of_down]: &[Tensor; 2]| {
+            let biases = [Rows::of(gpu, &padded_halves(of_gate_up, 1)?)?, Rows::of(gpu, of_down)?];
+            let shapes = [&gate_up[0].matrix, &down[0]].map(|weights| (count, weights.shape().0));
+            ensure!(biases.each_ref().map(Rows::shape) == shapes, "the experts' biases do not fit them");
+            Ok(biases)
+        };
         Ok(Self {
+            biases: experts.biases.as_ref().map(upload).transpose()?,
             gate_up: table(gate_up.iter().map(|gated| gated.matrix.address()).collect())?,
             down: table(down.iter().map(|matrix| matrix.address()).collect())?,
             scales: Buffer::of(gpu, scales)?,
+            choice_bias: choice_bias.as_ref().map(|bias| Buffer::of(gpu, bias)).transpose()?,
             experts,
         })
     }
@@ -56,6 +70,7 @@ pub struct Workspace {
 struct RouteArgs {
     router: Address,
     scales: Address,
+    choice_bias: Address,
     picks: Address,
     experts: u32,
     chosen: u32,
@@ -96,6 +111,7 @@ impl Workspace {
         let args = RouteArgs {
             router: router.address(),
             scales: mixture.scales.address(),
+            choice_bias: mixture.choice_bias.as_ref().map_or(0, Buffer::address),
             picks,
             experts: experts as u32,
             chosen: chosen as u32,
@@ -118,27 +134,34 @@ impl Workspace {
 
     pub fn mix(
         &mut self,
-        (gpu, route): (&Gpu, Route),
+        (gpu, routes): (&Gpu, Routes),
         (x, router): (&Operand, &Rows),
         mixture: &Mixture,
+        widened: &mut Matrix,
         out: &mut Rows,
     ) -> Result<()> {
         let Experts { gate_up, down, chosen, activation, .. } = &mixture.experts;
         ensure!(router.count == x.count, "the router has other rows than the experts");
         let most_shares = self.route(gpu, router, mixture)?;
         let (order, shares) = (self.order.address(), self.shares.address());
-        let grouped = |mut args: ProductArgs, table: &Buffer<u32>| {
-            (args.matrix, args.matrices, args.order, args.shares) = (0, table.address(), order, shares);
-            // SAFETY: `route` wrote the order and the shares, and the table's matrices have one shape.
-            unsafe { args.launch(gpu, route, most_shares) }
+        let mut grouped = |x: &Operand, fan_out: usize, kind: usize, target: Target| {
+            let (first, table) = [(&gate_up[0].matrix, &mixture.gate_up), (&down[0], &mixture.down)][kind];
+            let mut args = ProductArgs::new(gpu, x, fan_out, first.shape(), target)?;
+            (args.matrices, args.order, args.shares) = (table.address(), order, shares);
+            args.biases = mixture.biases.as_ref().map_or(0, |biases| biases[kind].address());
+            if first.format().is_some() {
+                let all: Vec<_> =
+                    gate_up.iter().zip(down).map(|(gated, down)| [&gated.matrix, down][kind]).collect();
+                // SAFETY: the table was made from these matrices.
+                unsafe { widen((gpu, routes.of(Operation::Widening)), &all, table.address(), widened) }?;
+                (args.matrix, args.matrices) = (widened.address(), 0);
+            }
+            // SAFETY: `route` wrote the order and the shares, and the matrices and biases have one shape.
+            unsafe { args.launch(gpu, routes.of(Operation::Experts), most_shares) }
         };
-        let target = Target::Operand(&mut self.gate_up);
-        grouped(ProductArgs::new(gpu, x, *chosen, &gate_up[0].matrix, target)?, &mixture.gate_up)?;
+        grouped(x, *chosen, 0, Target::Operand(&mut self.gate_up))?;
         gate_halves(gpu, &self.gate_up, gate_up[0].width, *activation, &mut self.inner)?;
-        grouped(
-            ProductArgs::new(gpu, &self.inner, 1, &down[0], Target::Rows(&mut self.outputs))?,
-            &mixture.down,
-        )?;
+        grouped(&self.inner, 1, 1, Target::Rows(&mut self.outputs))?;
 
         out.reshape(gpu, x.count, self.outputs.width)?;
         let args = MixArgs {

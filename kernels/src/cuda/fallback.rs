@@ -3,14 +3,18 @@
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 
-use super::Cuda;
 use super::buffer::{Buffer, Element};
+use super::experts::Mixture;
 use super::gpu::Gpu;
 use super::grid::{Grid, Matrix, Operand, Rows};
 use super::heads::Cache;
 use super::products::Target;
 use super::rowwise::Update;
-use crate::{Activation, Backend, Draw, Experts, HeadTransform, Norm, OutOfMemory, Portable, Step};
+use super::weights::Weights;
+use super::{Cuda, Route};
+use crate::{
+    Activation, Backend, Delta, Draw, Experts, HeadTransform, Norm, OutOfMemory, Portable, Rope, Step,
+};
 
 pub struct Fallback<'a> {
     gpu: &'a Gpu,
@@ -31,8 +35,8 @@ fn vector(values: &Buffer<f32>) -> Result<Tensor> {
 }
 
 fn norm(norm: Option<&Norm<Cuda>>) -> Result<Option<Norm<Portable>>> {
-    let viewed = |&Norm { ref weight, width, epsilon }: &Norm<Cuda>| {
-        Ok(Norm { weight: vector(weight)?, width, epsilon })
+    let viewed = |&Norm { ref weight, width, epsilon, centred }: &Norm<Cuda>| {
+        Ok(Norm { weight: vector(weight)?, width, epsilon, centred })
     };
     norm.map(viewed).transpose()
 }
@@ -93,6 +97,10 @@ impl<'a> Fallback<'a> {
         self.produce(out, |out| self.portable.select(&x.view()?, &host_step(step), out))
     }
 
+    pub fn add_bias(&self, x: &mut Rows, bias: &Buffer<f32>) -> Result<()> {
+        self.update(x, |x| self.portable.add_bias(x, &vector(bias)?))
+    }
+
     pub fn scale(&self, x: &mut Rows, factor: f32, cap: Option<f32>) -> Result<()> {
         self.update(x, |x| self.portable.scale(x, factor, cap))
     }
@@ -141,8 +149,19 @@ impl<'a> Fallback<'a> {
         self.produce(out, |out| self.portable.gated(activation, &gate.view()?, (&up.0.view()?, up.1), out))
     }
 
-    pub fn angles(&self, frequencies: &Buffer<f32>, step: &Step<Cuda>, out: &mut Rows) -> Result<()> {
-        self.produce(out, |out| self.portable.angles(&vector(frequencies)?, &host_step(step), out))
+    pub fn damp(&self, x: &mut Operand, gates: &Rows) -> Result<()> {
+        let mut values = x.view()?.narrow(1, 0, x.width)?.to_dtype(DType::F32)?;
+        self.portable.damp(&mut values, &gates.view()?)?;
+        x.assign(self.gpu, &values)
+    }
+
+    pub fn angles(&self, rope: &Rope<Cuda>, step: &Step<Cuda>, out: &mut Rows) -> Result<()> {
+        let rope = Rope {
+            frequencies: vector(&rope.frequencies)?,
+            amplitudes: vector(&rope.amplitudes)?,
+            growth: rope.growth,
+        };
+        self.produce(out, |out| self.portable.angles(&rope, &host_step(step), out))
     }
 
     pub fn rope_and_store(
@@ -153,13 +172,16 @@ impl<'a> Fallback<'a> {
     ) -> Result<()> {
         let norms = [norm(transform.query_norm)?, norm(transform.key_norm)?, norm(transform.value_norm)?];
         let [query_norm, key_norm, value_norm] = norms.each_ref().map(Option::as_ref);
-        let angles = transform.angles.map(Rows::view).transpose()?;
+        let angles = transform
+            .angles
+            .map(|[queries, keys]| anyhow::Ok([queries.view()?, keys.view()?]))
+            .transpose()?;
         let transform = HeadTransform {
             heads: transform.heads,
             query_norm,
             key_norm,
             value_norm,
-            angles: angles.as_ref(),
+            angles: angles.as_ref().map(<[_; 2]>::each_ref),
         };
         let viewed =
             |(cache, step, pool): (&mut Cache, _, _)| anyhow::Ok((cache.view()?, host_step(step), pool));
@@ -173,17 +195,50 @@ impl<'a> Fallback<'a> {
         qkv: &Rows,
         cache: &Cache,
         (step, index): (&Step<Cuda>, usize),
+        sinks: Option<&Buffer<f32>>,
         out: &mut Operand,
     ) -> Result<()> {
         let cache = look_up(cache, "one layer's cache; lower --memory")?;
-        self.produce(out, |out| self.portable.attend(&qkv.view()?, &cache, (&host_step(step), index), out))
+        let sinks = sinks.map(vector).transpose()?;
+        self.produce(out, |out| {
+            self.portable.attend(&qkv.view()?, &cache, (&host_step(step), index), sinks.as_ref(), out)
+        })
     }
 
-    pub fn experts(&self, x: &Operand, router: &Rows, experts: &Experts<Cuda>, out: &mut Rows) -> Result<()> {
+    pub fn recur(
+        &self,
+        x: &Rows,
+        delta: &Delta<Cuda>,
+        states: &mut Rows,
+        step: &Step<Cuda>,
+        out: &mut Rows,
+    ) -> Result<()> {
+        let delta = Delta {
+            shape: delta.shape,
+            taps: vector(&delta.taps)?,
+            decay_rates: vector(&delta.decay_rates)?,
+            decay_biases: vector(&delta.decay_biases)?,
+        };
+        self.produce(out, |out| {
+            self.portable.recur(&mut x.view()?, &delta, &mut states.view()?, &host_step(step), out)
+        })
+    }
+
+    pub fn experts(
+        &self,
+        (x, router): (&Operand, &Rows),
+        Mixture { experts, biases, .. }: &Mixture,
+        widening: Route,
+        out: &mut Rows,
+    ) -> Result<()> {
+        let view = |weights: &Weights| weights.wide((self.gpu, widening), &mut Matrix::default())?.view();
+        let views = |[gate_up, down]: &[Rows; 2]| anyhow::Ok([gate_up.view()?, down.view()?]);
         let experts = Experts {
-            gate_up: experts.gate_up.iter().map(|gated| gated.matrix.view()).collect::<Result<_>>()?,
-            down: experts.down.iter().map(Matrix::view).collect::<Result<_>>()?,
+            gate_up: experts.gate_up.iter().map(|gated| view(&gated.matrix)).collect::<Result<_>>()?,
+            down: experts.down.iter().map(view).collect::<Result<_>>()?,
+            biases: biases.as_ref().map(views).transpose()?,
             scales: experts.scales.clone(),
+            choice_bias: experts.choice_bias.clone(),
             chosen: experts.chosen,
             activation: experts.activation,
         };

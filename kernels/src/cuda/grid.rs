@@ -116,21 +116,3 @@ impl<T: Element> Grid<T> {
         Ok(self.view()?.slice_set(&values, 0, 0)?)
     }
 }
-
-/// A gate's rows and then an up projection's, each half padded with zero rows to whole chunks. So the
-/// product's halves are aligned, and its padding gates to zero.
-#[derive(Clone)]
-pub struct GatedMatrix {
-    pub matrix: Matrix,
-    /// Of one half, without the padding.
-    pub width: usize,
-}
-
-impl GatedMatrix {
-    pub fn of(gpu: &Gpu, gate_then_up: &Tensor) -> Result<Self> {
-        let (rows, inputs) = gate_then_up.dims2()?;
-        let (width, halves) = (rows / 2, gate_then_up.reshape((2, rows / 2, inputs))?);
-        let padded = halves.pad_with_zeros(1, 0, width.next_multiple_of(CHUNK) - width)?;
-        Ok(Self { matrix: Matrix::of(gpu, &padded.reshape(((), inputs))?)?, width })
-    }
-}

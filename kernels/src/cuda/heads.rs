@@ -4,11 +4,11 @@ use anyhow::{Result, ensure};
 use half::bf16;
 
 use super::Cuda;
-use super::buffer::{Address, Buffer};
+use super::buffer::Address;
 use super::gpu::{Gpu, Kernel};
 use super::grid::{CHUNK, Grid, Rows};
 use super::rowwise::NormArg;
-use crate::{HeadTransform, Heads, PAGE_TOKENS, Step};
+use crate::{Growth, HeadTransform, Heads, PAGE_TOKENS, Rope, Step};
 
 const THREADS: u32 = 128;
 const HEADS_A_BLOCK: usize = 4;
@@ -27,23 +27,27 @@ pub fn check_cache(cache: &Cache, heads: Heads, pages: usize) -> Result<()> {
 #[repr(C)]
 struct AnglesArgs {
     frequencies: Address,
+    amplitudes: Address,
     positions: Address,
     out: Address,
     count: u32,
+    growth_period: u32,
+    growth_rate: f32,
 }
 
-pub fn angles(
-    gpu: &Gpu,
-    frequencies: &Buffer<f32>,
-    Step { plan, .. }: &Step<Cuda>,
-    out: &mut Rows,
-) -> Result<()> {
-    out.reshape(gpu, plan.positions.count, 2 * frequencies.capacity())?;
+pub fn angles(gpu: &Gpu, rope: &Rope<Cuda>, Step { plan, .. }: &Step<Cuda>, out: &mut Rows) -> Result<()> {
+    let (count, growth) =
+        (rope.frequencies.capacity(), rope.growth.unwrap_or(Growth { rate: 0.0, period: 1 }));
+    ensure!(rope.amplitudes.capacity() == count, "rope has not one amplitude for each frequency");
+    out.reshape(gpu, plan.positions.count, 2 * count)?;
     let args = AnglesArgs {
-        frequencies: frequencies.address(),
+        frequencies: rope.frequencies.address(),
+        amplitudes: rope.amplitudes.address(),
         positions: plan.address(plan.positions),
         out: out.address(),
-        count: frequencies.capacity() as u32,
+        count: count as u32,
+        growth_period: growth.period,
+        growth_rate: growth.rate,
     };
     // SAFETY: `out` has two columns for each frequency and a row for each position.
     unsafe { gpu.launch(Kernel::new("rope_angles", THREADS), [out.count, 1], args) }
@@ -52,7 +56,8 @@ pub fn angles(
 #[repr(C)]
 struct RopeArgs {
     qkv: Address,
-    angles: Address,
+    query_angles: Address,
+    key_angles: Address,
     slots: Address,
     cache: Address,
     query_norm: NormArg,
@@ -87,12 +92,13 @@ pub fn rope_and_store(
     let stored_width = store.map_or(0, |(cache, ..)| cache.width);
     ensure!(qkv.width == heads.query_width() + stored_width, "a projection does not fit its heads");
     ensure!(
-        angles.is_none_or(|angles| angles.shape() == (qkv.count, heads.size)),
+        angles.iter().flatten().all(|angles| angles.shape() == (qkv.count, heads.size)),
         "rope does not fit its heads"
     );
     let args = RopeArgs {
         qkv: qkv.address(),
-        angles: angles.map_or(0, Rows::address),
+        query_angles: angles.map_or(0, |[queries, _]| queries.address()),
+        key_angles: angles.map_or(0, |[_, keys]| keys.address()),
         slots: store.map_or(0, |(_, plan, pool)| plan.address(pool.slots)),
         cache: store.map_or(0, |(cache, ..)| cache.address()),
         query_norm: NormArg::new(transform.query_norm, heads.size)?,

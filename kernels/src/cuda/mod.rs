@@ -7,6 +7,7 @@ mod attention;
 mod buffer;
 mod ceilings;
 mod checks;
+mod delta;
 mod experts;
 mod fallback;
 mod gpu;
@@ -18,6 +19,7 @@ mod routes;
 mod rowwise;
 mod sampler;
 mod tiling;
+mod weights;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -25,7 +27,8 @@ use anyhow::Result;
 use candle_core::{DType, Tensor};
 
 use crate::{
-    Activation, Attention, Backend, Batch, Draw, Experts, HeadTransform, Heads, Join, Norm, PAGE_TOKENS, Step,
+    Activation, Attention, Backend, Batch, Delta, DeltaShape, Draw, Experts, HeadTransform, Heads, Join,
+    Norm, PAGE_TOKENS, Quantised, Rope, Step,
 };
 use buffer::Buffer;
 pub use ceilings::Ceilings;
@@ -35,12 +38,13 @@ use fallback::Fallback;
 pub use fallback::MOST_LOOKED_UP;
 use gpu::Gpu;
 pub use gpu::{IMAGE, Listing, list, versions};
-use grid::{GatedMatrix, Matrix, Operand, Rows};
+use grid::{Matrix, Operand, Rows};
 use heads::Cache;
 use plan::Plan;
 use products::Target;
 pub use routes::{Operation, Route, Routes};
 use rowwise::Update;
+use weights::{GatedMatrix, Weights};
 
 pub struct Cuda {
     gpu: Gpu,
@@ -48,6 +52,8 @@ pub struct Cuda {
     /// Whether a row must have the same bits in any batch.
     exact: bool,
     workspace: Mutex<Workspace>,
+    /// The quantised weights of the product at hand, in bf16.
+    widened: Mutex<Matrix>,
 }
 
 /// Buffers that live within one operation, kept for their allocations.
@@ -63,7 +69,7 @@ impl Cuda {
     pub fn new(ordinal: usize, routes: Routes, exact: bool) -> Result<Self> {
         let gpu = Gpu::open(ordinal)?;
         products::keep_sums_in_f32(&gpu)?;
-        Ok(Self { gpu, routes, exact, workspace: Mutex::default() })
+        Ok(Self { gpu, routes, exact, workspace: Mutex::default(), widened: Mutex::default() })
     }
 
     pub fn free_bytes(&self) -> Result<usize> {
@@ -74,7 +80,13 @@ impl Cuda {
         self.workspace.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn multiply(&self, x: &Operand, weights: &Matrix, target: Target) -> Result<()> {
+    fn widened(&self) -> MutexGuard<'_, Matrix> {
+        self.widened.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn multiply(&self, x: &Operand, weights: &Weights, target: Target) -> Result<()> {
+        let spare = &mut self.widened();
+        let weights = weights.wide((&self.gpu, self.routes.of(Operation::Widening)), spare)?;
         match self.routes.of(Operation::Products) {
             Route::Portable => Fallback::run(&self.gpu, |portable| portable.multiply(x, weights, target)),
             route => products::multiply((&self.gpu, route), self.exact, x, weights, target),
@@ -112,19 +124,28 @@ impl Cuda {
 impl Backend for Cuda {
     type Rows = Rows;
     type Operand = Operand;
-    type Matrix = Matrix;
+    type Matrix = Weights;
     type GatedMatrix = GatedMatrix;
     type Vector = Buffer<f32>;
     type Cache = Cache;
+    type States = Rows;
     type Mixture = Mixture;
     type Plan = Plan;
 
-    fn matrix(&self, weights: &Tensor) -> Result<Matrix> {
-        Matrix::of(&self.gpu, weights)
+    fn matrix(&self, weights: &Tensor) -> Result<Weights> {
+        Matrix::of(&self.gpu, weights).map(Weights::Wide)
     }
 
     fn gated_matrix(&self, gate_then_up: &Tensor) -> Result<GatedMatrix> {
         GatedMatrix::of(&self.gpu, gate_then_up)
+    }
+
+    fn quantised_matrix(&self, weights: &Quantised) -> Result<Weights> {
+        Weights::quantised(&self.gpu, weights)
+    }
+
+    fn quantised_gated_matrix(&self, gate_then_up: &Quantised) -> Result<GatedMatrix> {
+        GatedMatrix::quantised(&self.gpu, gate_then_up)
     }
 
     fn vector(&self, values: &Tensor) -> Result<Buffer<f32>> {
@@ -137,6 +158,10 @@ impl Backend for Cuda {
 
     fn cache(&self, heads: Heads, pages: usize) -> Result<Cache> {
         Cache::zeros(&self.gpu, pages * PAGE_TOKENS, 2 * heads.key_width())
+    }
+
+    fn states(&self, shape: DeltaShape, slots: usize) -> Result<Rows> {
+        Rows::zeros(&self.gpu, slots, shape.state_values())
     }
 
     fn empty(&self) -> Result<Rows> {
@@ -161,6 +186,7 @@ impl Backend for Cuda {
 
     fn release_workspace(&self) {
         *self.workspace() = Workspace::default();
+        *self.widened() = Matrix::default();
     }
 
     fn begin<'a>(
@@ -174,7 +200,8 @@ impl Backend for Cuda {
         Ok(Step { batch, attentions, plan })
     }
 
-    fn embed(&self, table: &Matrix, step: &Step<Self>, scale: f32, out: &mut Rows) -> Result<()> {
+    fn embed(&self, table: &Weights, step: &Step<Self>, scale: f32, out: &mut Rows) -> Result<()> {
+        let table = table.table()?;
         match self.routes.of(Operation::Rows) {
             Route::Portable => Fallback::run(&self.gpu, |portable| portable.embed(table, step, scale, out)),
             _ => rowwise::embed(&self.gpu, table, step, scale, out),
@@ -185,11 +212,11 @@ impl Backend for Cuda {
         self.residual_norm(x, Update::Nothing, Some((norm, out)))
     }
 
-    fn linear(&self, x: &Operand, weights: &Matrix, out: &mut Rows) -> Result<()> {
+    fn linear(&self, x: &Operand, weights: &Weights, out: &mut Rows) -> Result<()> {
         self.multiply(x, weights, Target::Rows(out))
     }
 
-    fn linear_add(&self, x: &Operand, weights: &Matrix, factor: f32, sum: &mut Rows) -> Result<()> {
+    fn linear_add(&self, x: &Operand, weights: &Weights, factor: f32, sum: &mut Rows) -> Result<()> {
         self.multiply(x, weights, Target::Sum(sum, factor))
     }
 
@@ -224,6 +251,13 @@ impl Backend for Cuda {
         self.residual_norm(x, Update::Join(y, join), Some((next_norm, out)))
     }
 
+    fn add_bias(&self, x: &mut Rows, bias: &Buffer<f32>) -> Result<()> {
+        match self.routes.of(Operation::Rows) {
+            Route::Portable => Fallback::run(&self.gpu, |portable| portable.add_bias(x, bias)),
+            _ => rowwise::add_bias(&self.gpu, x, bias),
+        }
+    }
+
     fn scale(&self, x: &mut Rows, factor: f32, cap: Option<f32>) -> Result<()> {
         match self.routes.of(Operation::Rows) {
             _ if factor == 1.0 && cap.is_none() => Ok(()),
@@ -247,6 +281,13 @@ impl Backend for Cuda {
         }
     }
 
+    fn damp(&self, x: &mut Operand, gates: &Rows) -> Result<()> {
+        match self.routes.of(Operation::Gating) {
+            Route::Portable => Fallback::run(&self.gpu, |portable| portable.damp(x, gates)),
+            _ => rowwise::damp(&self.gpu, x, gates),
+        }
+    }
+
     fn select(&self, x: &Rows, step: &Step<Self>, out: &mut Rows) -> Result<()> {
         match self.routes.of(Operation::Rows) {
             Route::Portable => Fallback::run(&self.gpu, |portable| portable.select(x, step, out)),
@@ -254,10 +295,10 @@ impl Backend for Cuda {
         }
     }
 
-    fn angles(&self, frequencies: &Buffer<f32>, step: &Step<Self>, out: &mut Rows) -> Result<()> {
+    fn angles(&self, rope: &Rope<Self>, step: &Step<Self>, out: &mut Rows) -> Result<()> {
         match self.routes.of(Operation::Rope) {
-            Route::Portable => Fallback::run(&self.gpu, |portable| portable.angles(frequencies, step, out)),
-            _ => heads::angles(&self.gpu, frequencies, step, out),
+            Route::Portable => Fallback::run(&self.gpu, |portable| portable.angles(rope, step, out)),
+            _ => heads::angles(&self.gpu, rope, step, out),
         }
     }
 
@@ -280,23 +321,46 @@ impl Backend for Cuda {
         qkv: &Rows,
         cache: &Cache,
         attention: (&Step<Self>, usize),
+        sinks: Option<&Buffer<f32>>,
         out: &mut Operand,
     ) -> Result<()> {
         let partials = &mut self.workspace().partial_attention;
         match self.routes.of(Operation::Attention) {
             Route::Portable => {
-                Fallback::run(&self.gpu, |portable| portable.attend(qkv, cache, attention, out))
+                Fallback::run(&self.gpu, |portable| portable.attend(qkv, cache, attention, sinks, out))
             }
-            route => attention::attend((&self.gpu, route), (qkv, cache), attention, partials, out),
+            route => attention::attend((&self.gpu, route), (qkv, cache), attention, sinks, partials, out),
+        }
+    }
+
+    fn recur(
+        &self,
+        x: &mut Rows,
+        delta: &Delta<Self>,
+        states: &mut Rows,
+        step: &Step<Self>,
+        out: &mut Rows,
+    ) -> Result<()> {
+        match self.routes.of(Operation::Recurrence) {
+            Route::Portable => {
+                Fallback::run(&self.gpu, |portable| portable.recur(x, delta, states, step, out))
+            }
+            _ => delta::recur(&self.gpu, x, delta, states, step, out),
         }
     }
 
     fn experts(&self, x: &Operand, router: &Rows, mixture: &Mixture, out: &mut Rows) -> Result<()> {
         match self.routes.of(Operation::Experts) {
-            Route::Portable => {
-                Fallback::run(&self.gpu, |portable| portable.experts(x, router, &mixture.experts, out))
-            }
-            route => self.workspace().experts.mix((&self.gpu, route), (x, router), mixture, out),
+            Route::Portable => Fallback::run(&self.gpu, |portable| {
+                portable.experts((x, router), mixture, self.routes.of(Operation::Widening), out)
+            }),
+            _ => self.workspace().experts.mix(
+                (&self.gpu, self.routes),
+                (x, router),
+                mixture,
+                &mut self.widened(),
+                out,
+            ),
         }
     }
 

@@ -38,6 +38,9 @@ pub struct Plan {
     pub tokens: Section,
     pub positions: Section,
     pub sampled: Section,
+    pub runs: Section,
+    /// Each chain's first run, and then the number of runs.
+    pub chains: Section,
     pub pools: Vec<PoolPlan>,
     pub attentions: Vec<AttentionPlan>,
     words: Vec<u32>,
@@ -77,6 +80,14 @@ impl Plan {
         self.tokens = self.push(batch.rows.iter().map(|row| [row.token]));
         self.positions = self.push(batch.rows.iter().map(|row| [row.position]));
         self.sampled = self.push(batch.sampled.iter().map(|&row| [row]));
+        self.runs = self.push(
+            batch
+                .runs
+                .iter()
+                .map(|run| [run.rows.start as u32, run.rows.end as u32, run.from.unwrap_or(NONE), run.to]),
+        );
+        let chains = (0..=batch.runs.len()).filter(|&run| batch.runs.get(run).is_none_or(|run| !run.follows));
+        self.chains = self.push(chains.map(|run| [run as u32]));
         self.pools = batch.pools.iter().map(|pool| self.push_pool(pool, batch.rows.len())).collect();
         self.attentions.clear();
         for (index, attention) in attentions.iter().enumerate() {

@@ -34,6 +34,7 @@ pub struct ProductArgs {
     pub matrices: Address,
     pub shares: Address,
     pub order: Address,
+    pub biases: Address,
     out: Address,
     narrow_out: Address,
     rows: u32,
@@ -45,13 +46,18 @@ pub struct ProductArgs {
 }
 
 impl ProductArgs {
-    /// Sizes the target for `fan_out` rows for each of `x`, by matrices of the shape of `weights`.
-    pub fn new(gpu: &Gpu, x: &Operand, fan_out: usize, weights: &Matrix, target: Target) -> Result<Self> {
-        ensure!(x.width == weights.width, "a product's operands have different widths");
-        let (rows, outputs) = (x.count * fan_out, weights.count);
+    /// Sizes the target for `fan_out` rows for each of `x`, by matrices of the given shape.
+    pub fn new(
+        gpu: &Gpu,
+        x: &Operand,
+        fan_out: usize,
+        (outputs, inputs): (usize, usize),
+        target: Target,
+    ) -> Result<Self> {
+        ensure!(x.width == inputs, "a product's operands have different widths");
+        let rows = x.count * fan_out;
         let args = Self {
             x: x.address(),
-            matrix: weights.address(),
             rows: rows.try_into()?,
             fan_out: fan_out as u32,
             depth: x.stride() as u32,
@@ -78,7 +84,7 @@ impl ProductArgs {
 
     /// # Safety
     ///
-    /// Without a `matrix`, the table, the order and as many shares must be on the device.
+    /// With shares, there must be as many on the device, with the order and every expert's matrix and bias.
     pub unsafe fn launch(self, gpu: &Gpu, route: Route, shares: usize) -> Result<()> {
         let kernel = match route {
             Route::Plain => Kernel::new("product_plain", THREADS),
@@ -115,9 +121,10 @@ pub fn multiply(
     weights: &Matrix,
     target: Target,
 ) -> Result<()> {
-    let args = ProductArgs::new(gpu, x, 1, weights, target)?;
+    let args =
+        ProductArgs { matrix: weights.address(), ..ProductArgs::new(gpu, x, 1, weights.shape(), target)? };
     if route != Route::Cublas {
-        // SAFETY: there is a matrix.
+        // SAFETY: there are no shares.
         return unsafe { args.launch(gpu, route, x.count.div_ceil(SHARE_ROWS)) };
     }
     let (out, out_type, out_bytes) = match args.out {

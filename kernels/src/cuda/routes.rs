@@ -8,14 +8,17 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Operation {
     Products,
-    /// Embedding, selecting and scaling.
+    /// Embedding, selecting, biases and scaling.
     Rows,
     Norms,
     Gating,
     /// With the write to the cache.
     Rope,
     Attention,
+    Recurrence,
     Experts,
+    /// Of quantised weights.
+    Widening,
     Sampling,
 }
 
@@ -33,14 +36,16 @@ pub enum Route {
 pub struct Routes([Route; Operation::ALL.len()]);
 
 impl Operation {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 10] = [
         Self::Products,
         Self::Rows,
         Self::Norms,
         Self::Gating,
         Self::Rope,
         Self::Attention,
+        Self::Recurrence,
         Self::Experts,
+        Self::Widening,
         Self::Sampling,
     ];
 
@@ -50,7 +55,13 @@ impl Operation {
         match self {
             Self::Products => ALL,
             Self::Attention | Self::Experts => &ALL[1..],
-            Self::Rows | Self::Norms | Self::Gating | Self::Rope | Self::Sampling => &ALL[2..],
+            Self::Rows
+            | Self::Norms
+            | Self::Gating
+            | Self::Rope
+            | Self::Recurrence
+            | Self::Widening
+            | Self::Sampling => &ALL[2..],
         }
     }
 

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::Cuda;
-use super::buffer::Address;
+use super::buffer::{Address, Buffer};
 use super::gpu::{Gpu, Kernel};
 use super::grid::{CHUNK, Matrix, Operand, Rows};
 use crate::{Activation, Join, Norm, Step};
@@ -20,6 +20,7 @@ pub fn strips(rows: usize, columns: usize) -> [usize; 2] {
 pub struct NormArg {
     weight: Address,
     epsilon: f32,
+    centred: u32,
 }
 
 impl NormArg {
@@ -29,7 +30,7 @@ impl NormArg {
             norm.width == width && norm.weight.capacity() == width,
             "a norm has another width than its rows"
         );
-        Ok(Self { weight: norm.weight.address(), epsilon: norm.epsilon })
+        Ok(Self { weight: norm.weight.address(), epsilon: norm.epsilon, centred: norm.centred.into() })
     }
 }
 
@@ -37,6 +38,7 @@ fn activation_number(activation: Activation) -> u32 {
     match activation {
         Activation::Silu => 0,
         Activation::GeluTanh => 1,
+        Activation::Clamped => 2,
     }
 }
 
@@ -89,6 +91,20 @@ pub fn select(gpu: &Gpu, x: &Rows, Step { batch, plan, .. }: &Step<Cuda>, out: &
     };
     // SAFETY: every index is a row of `x`, and `out` has a row for each.
     unsafe { gpu.launch(Kernel::new("select_rows", ROW_THREADS), strips(out.count, out.width), args) }
+}
+
+#[repr(C)]
+struct BiasArgs {
+    x: Address,
+    bias: Address,
+    width: u32,
+}
+
+pub fn add_bias(gpu: &Gpu, x: &mut Rows, bias: &Buffer<f32>) -> Result<()> {
+    ensure!(bias.capacity() == x.width, "a bias has another width than its rows");
+    let args = BiasArgs { x: x.address(), bias: bias.address(), width: x.width as u32 };
+    // SAFETY: the grid has the shape of `x`, and the bias its width.
+    unsafe { gpu.launch(Kernel::new("bias_rows", ROW_THREADS), strips(x.count, x.width), args) }
 }
 
 #[repr(C)]
@@ -230,4 +246,26 @@ pub fn gate_rows(
     };
     // SAFETY: the gate's columns lie within `up`, and the grid has the shape of `out`.
     unsafe { gpu.launch(Kernel::new("gate_rows", ROW_THREADS), strips(out.count, out.stride()), args) }
+}
+
+#[repr(C)]
+struct DampArgs {
+    x: Address,
+    gates: Address,
+    width: u32,
+    stride: u32,
+    gates_width: u32,
+}
+
+pub fn damp(gpu: &Gpu, x: &mut Operand, gates: &Rows) -> Result<()> {
+    ensure!(gates.count == x.count && [1, x.width].contains(&gates.width), "gates do not fit their rows");
+    let args = DampArgs {
+        x: x.address(),
+        gates: gates.address(),
+        width: x.width as u32,
+        stride: x.stride() as u32,
+        gates_width: gates.width as u32,
+    };
+    // SAFETY: the grid has the shape of `x`, and each row has its gates.
+    unsafe { gpu.launch(Kernel::new("damp_rows", ROW_THREADS), strips(x.count, x.width), args) }
 }

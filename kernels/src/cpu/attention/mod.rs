@@ -65,6 +65,7 @@ pub fn attend<I: Isa>(
     crew: &Crew,
     (qkv, cache): (&Rows, &Cache),
     attention: &Attention,
+    sinks: Option<&Vec<f32>>,
     partials: &mut Rows,
     out: &mut Operand,
 ) {
@@ -72,6 +73,7 @@ pub fn attend<I: Isa>(
     out.reshape::<I>(rows.len(), heads.query_width());
     let out = SharedRows::new(&mut out.words);
     let words_of_head = |head: usize| words_of::<I>(head * heads.size..(head + 1) * heads.size);
+    let sink = |head: usize| sinks.map(|sinks| sinks[head]);
     let (blocks, by_segment) = cut(attention, crew.threads());
     let segments = segments_of(rows, window);
     let piece = |index: usize, segments: Range<usize>| Piece {
@@ -95,7 +97,11 @@ pub fn attend<I: Isa>(
                             let (row, head) = piece.place(query);
                             // SAFETY: each piece has its own rows and heads.
                             let out = unsafe { out.part(row, words_of_head(head)) };
-                            fill_words(isa, out, softmax::conclude(scratch.states.row_mut(query)));
+                            fill_words(
+                                isa,
+                                out,
+                                softmax::conclude(scratch.states.row_mut(query), sink(head)),
+                            );
                         }
                     },
                 );
@@ -138,7 +144,8 @@ pub fn attend<I: Isa>(
                         softmax::join::<I>(state, partials.row(partial(row, head, segment)));
                     }
                     // SAFETY: each piece has its own row and head.
-                    fill_words(isa, unsafe { out.part(row, words_of_head(head)) }, softmax::conclude(state));
+                    let out = unsafe { out.part(row, words_of_head(head)) };
+                    fill_words(isa, out, softmax::conclude(state, sink(head)));
                 },
             );
         });

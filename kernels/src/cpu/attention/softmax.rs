@@ -1,5 +1,7 @@
 //! The softmax of attention, a segment at a time, and the joining of segments.
 
+use std::f32::consts::LOG2_E;
+
 use crate::cpu::isa::{Isa, LANES};
 use crate::cpu::math::{exp2, fold_lanes, mul_add};
 
@@ -80,9 +82,9 @@ pub fn join<I: Isa>(state: &mut [f32], next: &[f32]) {
 
 /// The weighted mean of the values.
 #[inline(always)]
-pub fn conclude(state: &mut [f32]) -> &[f32] {
+pub fn conclude(state: &mut [f32], sink: Option<f32>) -> &[f32] {
     let (mixed, extra) = state.split_at_mut(state.len() - STATE_EXTRA);
-    let share = 1.0 / extra[1];
+    let share = 1.0 / sink.map_or(extra[1], |sink| extra[1] + libm::exp2f(sink * LOG2_E - extra[0]));
     for value in mixed.iter_mut() {
         *value *= share;
     }

@@ -8,7 +8,9 @@ use candle_core::Tensor;
 use super::probe::{Probe, skipped_rows};
 use super::rowwise::norm;
 use super::{ROWS, part, random};
-use crate::{Attention, Batch, HeadTransform, Heads, PAGE_TOKENS, PageCopy, PoolBatch, Row, SlotWrite};
+use crate::{
+    Attention, Batch, Growth, HeadTransform, Heads, PAGE_TOKENS, PageCopy, PoolBatch, Rope, Row, SlotWrite,
+};
 
 /// Scores of this spread put most of a row's weight on a few keys, so that one wrong key shows.
 const SCORE_SPREAD: f32 = 3.0;
@@ -35,18 +37,22 @@ pub fn rope<B: Probe>(
         writes: (0..count).filter(|row| row % 5 != 2).map(write).collect(),
         copies: vec![copy(0, 1, 20..64), copy(1, 2, 3..62)],
     };
-    let batch = Batch { rows, sampled: Vec::new(), pools: vec![PoolBatch::default(), pool] };
+    let batch = Batch { rows, pools: vec![PoolBatch::default(), pool], ..Batch::default() };
     let norms = [norm(backend, 3, heads.size)?, norm(backend, 4, heads.size)?, norm(backend, 5, heads.size)?];
     Ok(move |_: &Range<usize>| {
-        let (mut plan, mut angles, mut results) = (B::Plan::default(), backend.empty()?, Vec::new());
+        let (mut plan, mut angles, mut results) =
+            (B::Plan::default(), [backend.empty()?, backend.empty()?], Vec::new());
         let step = backend.begin(&batch, &[], &mut plan)?;
-        backend.angles(
-            &backend.vector(&random(2, 1, heads.size / 2)?.flatten_all()?)?,
-            &step,
-            &mut angles,
-        )?;
+        let by_pair = |seed: u64| backend.vector(&random(seed, 1, heads.size / 2)?.flatten_all()?);
+        for (angles, growth) in angles.iter_mut().zip([Some(Growth { rate: 0.3, period: 9000 }), None]) {
+            backend.angles(
+                &Rope { frequencies: by_pair(2)?, amplitudes: by_pair(8)?, growth },
+                &step,
+                angles,
+            )?;
+        }
         let [query_norm, key_norm, value_norm] = norms.each_ref().map(Some);
-        let full = HeadTransform { heads, query_norm, key_norm, value_norm, angles: Some(&angles) };
+        let full = HeadTransform { heads, query_norm, key_norm, value_norm, angles: Some(angles.each_ref()) };
         let bare = HeadTransform { heads, query_norm: None, key_norm: None, value_norm: None, angles: None };
         let first_slot = first as usize * PAGE_TOKENS;
         let stored = random(6, 3 * PAGE_TOKENS, 2 * heads.key_width())?;
@@ -108,6 +114,9 @@ pub fn attention<B: Probe>(
     let (all_rows, tables, pages) = mixed_step(window, first_page);
     let cache = backend
         .cache_from(first_page * PAGE_TOKENS, &random(1, pages * PAGE_TOKENS, 2 * heads.key_width())?)?;
+    // Some heads' sinks take most of the weight, and others none. A model with sinks has window layers.
+    let sinks =
+        backend.vector(&((random(3, 1, heads.query)? + 1.0)? * SCORE_SPREAD as f64)?.flatten_all()?)?;
     let qkv = random(2, ROWS, heads.query_width() + 2 * heads.key_width())?;
     let scale = SCORE_SPREAD / VARIANCE / (heads.size as f32).sqrt();
     Ok(move |rows: &Range<usize>| {
@@ -115,7 +124,12 @@ pub fn attention<B: Probe>(
         let attentions = [Attention { heads, scale, window, rows: &batch.rows, tables: &tables }];
         let (mut plan, mut out) = (B::Plan::default(), backend.empty_operand()?);
         let step = backend.begin(&batch, &attentions, &mut plan)?;
-        backend.attend(&backend.upload(&part(&qkv, rows)?)?, &cache, (&step, 0), &mut out)?;
-        Ok(vec![backend.operand_values(&out)?])
+        let qkv = backend.upload(&part(&qkv, rows)?)?;
+        let attend = |sinks| {
+            backend
+                .attend(&qkv, &cache, (&step, 0), sinks, &mut out)
+                .and_then(|()| backend.operand_values(&out))
+        };
+        [None, Some(&sinks)].into_iter().take(if window.is_some() { 2 } else { 1 }).map(attend).collect()
     })
 }

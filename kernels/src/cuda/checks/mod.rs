@@ -3,6 +3,7 @@
 //! A check uses no other operation of the device, so a fault is laid at the right door.
 
 mod attention;
+mod delta;
 mod probe;
 mod products;
 mod rowwise;
@@ -17,7 +18,7 @@ use rand_chacha::ChaCha8Rng;
 use serde::{Deserialize, Serialize};
 
 use super::{Cuda, Operation};
-use crate::{Activation, Heads, Portable};
+use crate::{Activation, DeltaShape, Heads, Portable, Quantisation};
 
 /// Shares of a row's largest value. The second allows for a few roundings to bf16.
 const IN_F32: f32 = 1e-4;
@@ -33,6 +34,9 @@ pub struct MixtureShape {
     pub width: usize,
     pub count: usize,
     pub chosen: usize,
+    pub has_choice_bias: bool,
+    pub has_biases: bool,
+    pub quantisation: Option<Quantisation>,
     pub activation: Activation,
 }
 
@@ -46,9 +50,12 @@ pub struct Shapes {
     pub gates: Vec<(usize, Activation)>,
     /// With the window.
     pub attentions: Vec<(Heads, Option<usize>)>,
+    pub deltas: Vec<DeltaShape>,
     pub mixtures: Vec<MixtureShape>,
+    /// The inputs of quantised matrices.
+    pub quantised: Vec<(usize, Quantisation)>,
     pub vocabularies: Vec<usize>,
-    /// Puts the data of embeddings and caches past their 2^32nd value, which takes 8 GiB. candle's
+    /// Puts the data of embeddings, caches and states past their 2^32nd value, in up to 16 GiB. candle's
     /// kernels count in 32 bits and cannot pass.
     pub far: bool,
 }
@@ -140,6 +147,12 @@ impl Cuda {
             Operation::Gating => at_each!(&shapes.gates, rowwise::gates, ROUNDED, &[]),
             Operation::Rope => at_each!(&shapes.attentions, attention::rope, ROUNDED, &[]),
             Operation::Attention => at_each!(&shapes.attentions, attention::attention, ROUNDED, &PARTS),
+            Operation::Recurrence => at_each!(&shapes.deltas, delta::recurrence, 10.0 * IN_F32, &[]),
+            Operation::Widening => {
+                for &shape in &shapes.quantised {
+                    products::widening(self, shape).with_context(|| format!("at {shape:?}"))?;
+                }
+            }
             Operation::Experts => at_each!(&shapes.mixtures, products::experts, 2.0 * ROUNDED, &PARTS),
             Operation::Sampling => {
                 for &vocabulary in &shapes.vocabularies {

@@ -6,6 +6,7 @@ use candle_core::Tensor;
 use crate::cuda::Cuda;
 use crate::cuda::grid::{CHUNK, Matrix, Operand};
 use crate::cuda::products::Target;
+use crate::cuda::weights::Weights;
 use crate::{Activation, Backend, Portable};
 
 pub trait Probe: Backend<Matrix: Clone, GatedMatrix: Clone> {
@@ -48,29 +49,29 @@ impl Probe for Cuda {
         x.read(&self.gpu, 0)
     }
 
-    fn repeated_matrix(&self, block: &Tensor, count: usize) -> Result<Matrix> {
+    fn repeated_matrix(&self, block: &Tensor, count: usize) -> Result<Weights> {
         let (period, width) = block.dims2()?;
         let mut matrix = Matrix::zeros(&self.gpu, count, width)?;
         for first in (0..count).step_by(period) {
             matrix.write_rows(&self.gpu, first, &block.narrow(0, 0, period.min(count - first))?)?;
         }
-        Ok(matrix)
+        Ok(Weights::Wide(matrix))
     }
 
-    fn matrix_from(&self, first: usize, values: &Tensor) -> Result<Matrix> {
+    fn matrix_from(&self, first: usize, values: &Tensor) -> Result<Weights> {
+        self.cache_from(first, values).map(Weights::Wide)
+    }
+
+    fn cache_from(&self, first: usize, values: &Tensor) -> Result<Matrix> {
         let mut matrix = Matrix::zeros(&self.gpu, first + values.dim(0)?, values.dim(1)?)?;
         matrix.write_rows(&self.gpu, first, values).map(|()| matrix)
-    }
-
-    fn cache_from(&self, first: usize, values: &Tensor) -> Result<Self::Cache> {
-        self.matrix_from(first, values)
     }
 
     fn cache_values(&self, cache: &Self::Cache, first: usize) -> Result<Tensor> {
         cache.read(&self.gpu, first)
     }
 
-    fn linear_to_operand(&self, x: &Operand, weights: &Matrix) -> Result<Operand> {
+    fn linear_to_operand(&self, x: &Operand, weights: &Weights) -> Result<Operand> {
         let mut out = Operand::default();
         self.multiply(x, weights, Target::Operand(&mut out)).map(|()| out)
     }

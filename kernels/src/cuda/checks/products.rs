@@ -1,14 +1,16 @@
-//! The cases for dense products and for experts.
+//! The cases for dense products, quantised weights and experts.
 
 use std::ops::Range;
 
 use anyhow::Result;
 use candle_core::{Device, Tensor};
+use half::bf16;
 
 use super::probe::Probe;
-use super::{MixtureShape, ROWS, part, random, random_weights};
-use crate::Experts;
-use crate::cuda::grid::CHUNK;
+use super::{MixtureShape, ROWS, ensure_close, part, random, random_weights};
+use crate::cuda::grid::{CHUNK, Matrix};
+use crate::cuda::{Cuda, Operation};
+use crate::{Backend, Experts, Quantisation, Quantised};
 
 /// Distinct rows of a matrix: whole chunks, but no multiple of any tile.
 const PERIOD: usize = 31 * CHUNK;
@@ -33,19 +35,40 @@ pub fn dense<B: Probe>(
     })
 }
 
+pub fn widening(cuda: &Cuda, (inputs, format): (usize, Quantisation)) -> Result<()> {
+    let weights = Quantised::new(&random_weights(1, 37, inputs)?, format)?;
+    let (on_device, mut spare) = (cuda.quantised_matrix(&weights)?, Matrix::default());
+    let wide = on_device.wide((&cuda.gpu, cuda.routes.of(Operation::Widening)), &mut spare)?;
+    ensure_close(&wide.read(&cuda.gpu, 0)?, &weights.widened()?, f32::from(bf16::EPSILON))
+}
+
 pub fn experts<B: Probe>(
     backend: &B,
-    MixtureShape { hidden, width, count, chosen, activation }: MixtureShape,
+    MixtureShape { hidden, width, count, chosen, has_choice_bias, has_biases, quantisation, activation }: MixtureShape,
     _far: bool,
 ) -> Result<impl Fn(&Range<usize>) -> Result<Vec<Tensor>>> {
     let distinct = |seed: u64| {
-        let gate_up = backend.gated_matrix(&random_weights(10 + seed, 2 * width, hidden)?)?;
-        Ok((gate_up, backend.matrix(&random_weights(20 + seed, hidden, width)?)?))
+        let (gate_up, down) =
+            (random_weights(10 + seed, 2 * width, hidden)?, random_weights(20 + seed, hidden, width)?);
+        let format = |inputs: usize| quantisation.and_then(|format| format.for_rows_of(inputs));
+        let gate_up = match format(hidden) {
+            Some(format) => backend.quantised_gated_matrix(&Quantised::new(&gate_up, format)?)?,
+            None => backend.gated_matrix(&gate_up)?,
+        };
+        let down = match format(width) {
+            Some(format) => backend.quantised_matrix(&Quantised::new(&down, format)?)?,
+            None => backend.matrix(&down)?,
+        };
+        Ok((gate_up, down))
     };
     let distinct = (0..DISTINCT_EXPERTS).map(distinct).collect::<Result<Vec<_>>>()?;
     let (gate_up, down) = distinct.iter().cloned().cycle().take(count).unzip();
     let scales = (0..count).map(|expert| 0.5 + (expert % 7) as f32 / 4.0).collect();
-    let mixture = backend.mixture(Experts { gate_up, down, scales, chosen, activation })?;
+    // Each expert has a bias of its own, so that no choice hangs on the last bit of a sigmoid.
+    let choice_bias = has_choice_bias.then(|| (0..count).map(|expert| (expert as f32).sin() / 4.0).collect());
+    let biases = has_biases.then_some([random(3, count, 2 * width)?, random(4, count, hidden)?]);
+    let mixture =
+        backend.mixture(Experts { gate_up, down, scales, choice_bias, biases, chosen, activation })?;
     // The first expert is popular enough to need several shares, and the last is avoided.
     let bias =
         (0..count).map(|expert| if expert == 0 { 2_f32 } else { -4.0 * f32::from(expert + 1 == count) });

@@ -13,7 +13,12 @@ use crate::{Activation, Backend, Batch, Join, Norm, Row};
 const FEW_ROWS: usize = 7;
 
 pub fn norm<B: Backend>(backend: &B, seed: u64, width: usize) -> Result<Norm<B>> {
-    Ok(Norm { weight: backend.vector(&random(seed, 1, width)?.flatten_all()?)?, width, epsilon: 0.01 })
+    Ok(Norm {
+        weight: backend.vector(&random(seed, 1, width)?.flatten_all()?)?,
+        width,
+        epsilon: 0.01,
+        centred: false,
+    })
 }
 
 fn few(rows: &Range<usize>) -> Range<usize> {
@@ -30,11 +35,12 @@ pub fn moves<B: Probe>(
     Ok(move |_: &Range<usize>| {
         let row = |token: usize| Row { token: (first + token) as u32, position: 0, table: 0 };
         let batch =
-            Batch { rows: [36, 0, 17, 17, 5].map(row).into(), sampled: vec![0, 1, 4], pools: Vec::new() };
+            Batch { rows: [36, 0, 17, 17, 5].map(row).into(), sampled: vec![0, 1, 4], ..Batch::default() };
         let (mut plan, mut x, mut y) = (B::Plan::default(), backend.empty()?, backend.empty()?);
         let step = backend.begin(&batch, &[], &mut plan)?;
         backend.embed(&table, &step, 1.5, &mut x)?;
         backend.select(&x, &step, &mut y)?;
+        backend.add_bias(&mut x, &backend.vector(&random(2, 1, width)?.flatten_all()?)?)?;
         backend.scale(&mut x, 0.7, None)?;
         backend.scale(&mut y, 1.3, Some(2.0))?;
         Ok(vec![backend.download(&x)?, backend.download(&y)?])
@@ -50,7 +56,7 @@ pub fn norms_in_place<B: Probe>(
     Ok(move |rows: &Range<usize>| {
         let (mut x, y) = (backend.upload(&part(&x, &few(rows))?)?, backend.upload(&part(&y, &few(rows))?)?);
         backend.add(&mut x, 3.0, &y, None)?;
-        backend.norm(&mut x, &norm(backend, 3, run)?)?;
+        backend.norm(&mut x, &Norm { centred: true, ..norm(backend, 3, run)? })?;
         backend.add(&mut x, 0.4, &y, Some(&norm(backend, 4, run)?))?;
         Ok(vec![backend.download(&x)?])
     })
@@ -83,12 +89,16 @@ pub fn gates<B: Probe>(
     (width, activation): (usize, Activation),
     _far: bool,
 ) -> Result<impl Fn(&Range<usize>) -> Result<Vec<Tensor>>> {
-    let (gate, up) = ((random(1, FEW_ROWS, width)? * 2.0)?, random(2, FEW_ROWS, width + 19)?);
+    let (gate, up) = ((random(1, FEW_ROWS, width)? * 4.0)?, (random(2, FEW_ROWS, width + 19)? * 4.0)?);
     Ok(move |_: &Range<usize>| {
         let halves = Tensor::cat(&[padded(&gate)?, padded(&up.narrow(1, 0, width)?)?], 1)?;
         let of_halves = backend.gate_product(&backend.operand_of(&halves)?, width, activation)?;
         let mut of_rows = backend.empty_operand()?;
         backend.gated(activation, &backend.upload(&gate)?, (&backend.upload(&up)?, 11), &mut of_rows)?;
-        Ok(vec![backend.operand_values(&of_halves)?, backend.operand_values(&of_rows)?])
+        let mut damped = backend.operand_of(&gate)?;
+        for gates_width in [width, 1] {
+            backend.damp(&mut damped, &backend.upload(&random(3, FEW_ROWS, gates_width)?)?)?;
+        }
+        [of_halves, of_rows, damped].iter().map(|x| backend.operand_values(x)).collect()
     })
 }

@@ -3,14 +3,18 @@
 //! Its own weights and caches are f32 too, but it takes bf16 ones: so it is the CUDA backend's last
 //! fall-back.
 
-use anyhow::{Context, Result, ensure};
+mod delta;
+mod draw;
+
+use anyhow::Result;
 use candle_core::{D, DType, Device, Tensor};
 
 use crate::routing::Routing;
-use crate::sampling::{NONE_ALLOWED, NOT_FINITE};
 use crate::{
-    Activation, Attention, Backend, Draw, Experts, HeadTransform, Heads, Norm, PAGE_TOKENS, Row, Step,
+    Activation, Attention, Backend, Delta, DeltaShape, Draw, Experts, Growth, HeadTransform, Heads, Norm,
+    PAGE_TOKENS, Quantised, Rope, Row, Step,
 };
+use draw::draw_token;
 
 pub struct Portable {
     device: Device,
@@ -31,6 +35,7 @@ impl Portable {
         queries: &Tensor,
         cache: &Tensor,
         attention: &Attention,
+        sinks: Option<&Tensor>,
         rows: &[Row],
     ) -> Result<Tensor> {
         let Attention { heads, window, .. } = *attention;
@@ -60,8 +65,13 @@ impl Portable {
         });
         let mask = Tensor::from_iter(mask, &self.device)?.reshape((rows.len(), span.len()))?;
         let scores = (queries.matmul(&keys.t()?)? * f64::from(attention.scale))?.broadcast_add(&mask)?;
-        let weights = scores.broadcast_sub(&scores.max_keepdim(D::Minus1)?)?.exp()?;
-        let weights = weights.broadcast_div(&weights.sum_keepdim(D::Minus1)?)?;
+        let peaks = scores.max_keepdim(D::Minus1)?;
+        let weights = scores.broadcast_sub(&peaks)?.exp()?;
+        let mut totals = weights.sum_keepdim(D::Minus1)?;
+        if let Some(sinks) = sinks {
+            totals = (totals + sinks.reshape(((), 1, 1))?.broadcast_sub(&peaks)?.exp()?)?;
+        }
+        let weights = weights.broadcast_div(&totals)?;
         Ok(weights.matmul(&values)?.transpose(0, 1)?.reshape((rows.len(), heads.query_width()))?)
     }
 }
@@ -73,6 +83,7 @@ fn product(x: &Tensor, weights: &Tensor) -> Result<Tensor> {
 fn normalised(x: &Tensor, norm: Option<&Norm<Portable>>) -> Result<Tensor> {
     let Some(norm) = norm else { return Ok(x.clone()) };
     let runs = x.reshape(((), norm.width))?;
+    let runs = if norm.centred { runs.broadcast_sub(&runs.mean_keepdim(1)?)? } else { runs };
     let root_mean_square = (runs.sqr()?.mean_keepdim(1)? + f64::from(norm.epsilon))?.sqrt()?;
     Ok(runs.broadcast_div(&root_mean_square)?.broadcast_mul(&norm.weight)?.reshape(x.shape())?)
 }
@@ -86,36 +97,21 @@ fn rotated(x: &Tensor, angles: &Tensor, head_size: usize) -> Result<Tensor> {
     Ok(Tensor::cat(&[first, second], 2)?.reshape(x.shape())?)
 }
 
-fn activated(activation: Activation, x: &Tensor) -> Result<Tensor> {
-    Ok(match activation {
-        Activation::Silu => x.silu()?,
-        Activation::GeluTanh => x.gelu()?,
-    })
+fn sigmoid(x: &Tensor) -> Result<Tensor> {
+    Ok((x.neg()?.exp()? + 1.0)?.recip()?)
 }
 
-/// The definition of a draw, by a full sort.
-fn draw_token(logits: &[f32], draw: &Draw) -> Result<u32> {
-    ensure!(logits.iter().all(|logit| logit.is_finite()), NOT_FINITE);
-    let mut ranked: Vec<usize> = (0..logits.len()).filter(|&token| draw.allows(token)).collect();
-    ranked.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
-    let best = *ranked.first().context(NONE_ALLOWED)?;
-    if draw.sampling.is_greedy() {
-        return Ok(best as u32);
-    }
-    let weight = |token: usize| f64::from((logits[token] - logits[best]) / draw.sampling.temperature).exp();
-    let mass = |tokens: &[usize]| tokens.iter().map(|&token| weight(token)).sum::<f64>();
-    let first_past = |tokens: &[usize], share: f64| {
-        let (target, mut sum) = (share * mass(tokens), 0.0);
-        let found = tokens.iter().position(|&token| {
-            sum += weight(token);
-            sum > target
-        });
-        found.unwrap_or(tokens.len() - 1)
+fn activated(activation: Activation, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+    let gated = match activation {
+        Activation::Silu => gate.silu()? * up,
+        Activation::GeluTanh => gate.gelu()? * up,
+        Activation::Clamped => {
+            let (gate, up) =
+                (gate.minimum(Activation::LIMIT)?, up.clamp(-Activation::LIMIT, Activation::LIMIT)?);
+            (sigmoid(&(&gate * f64::from(Activation::SLOPE))?)? * gate)? * (up + 1.0)?
+        }
     };
-    ranked.truncate(draw.sampling.top_k.unwrap_or(usize::MAX));
-    ranked.truncate(first_past(&ranked, f64::from(draw.sampling.top_p)) + 1);
-    ranked.sort_unstable();
-    Ok(ranked[first_past(&ranked, draw.uniform)] as u32)
+    Ok(gated?)
 }
 
 impl Backend for Portable {
@@ -126,6 +122,8 @@ impl Backend for Portable {
     type Vector = Tensor;
     /// `[pages × slots, keys and then values]`.
     type Cache = Tensor;
+    /// A row for each slot. A head's matrix is `[values, keys]`.
+    type States = Tensor;
     type Mixture = Experts<Self>;
     type Plan = ();
 
@@ -135,6 +133,14 @@ impl Backend for Portable {
 
     fn gated_matrix(&self, gate_then_up: &Tensor) -> Result<Tensor> {
         self.upload(gate_then_up)
+    }
+
+    fn quantised_matrix(&self, weights: &Quantised) -> Result<Tensor> {
+        self.upload(&weights.widened()?)
+    }
+
+    fn quantised_gated_matrix(&self, gate_then_up: &Quantised) -> Result<Tensor> {
+        self.quantised_matrix(gate_then_up)
     }
 
     fn vector(&self, values: &Tensor) -> Result<Tensor> {
@@ -147,6 +153,10 @@ impl Backend for Portable {
 
     fn cache(&self, heads: Heads, pages: usize) -> Result<Tensor> {
         Ok(Tensor::zeros((pages * PAGE_TOKENS, 2 * heads.key_width()), DType::F32, &self.device)?)
+    }
+
+    fn states(&self, shape: DeltaShape, slots: usize) -> Result<Tensor> {
+        Ok(Tensor::zeros((slots, shape.state_values()), DType::F32, &self.device)?)
     }
 
     fn empty(&self) -> Result<Tensor> {
@@ -208,6 +218,11 @@ impl Backend for Portable {
         Ok(())
     }
 
+    fn add_bias(&self, x: &mut Tensor, bias: &Tensor) -> Result<()> {
+        *x = x.broadcast_add(bias)?;
+        Ok(())
+    }
+
     fn scale(&self, x: &mut Tensor, factor: f32, cap: Option<f32>) -> Result<()> {
         *x = (&*x * f64::from(factor))?;
         if let Some(cap) = cap.map(f64::from) {
@@ -223,7 +238,12 @@ impl Backend for Portable {
         (up, up_start): (&Tensor, usize),
         out: &mut Tensor,
     ) -> Result<()> {
-        *out = (activated(activation, gate)? * up.narrow(1, up_start, gate.dim(1)?)?)?;
+        *out = activated(activation, gate, &up.narrow(1, up_start, gate.dim(1)?)?)?;
+        Ok(())
+    }
+
+    fn damp(&self, x: &mut Tensor, gates: &Tensor) -> Result<()> {
+        *x = x.broadcast_mul(&sigmoid(gates)?)?;
         Ok(())
     }
 
@@ -232,10 +252,15 @@ impl Backend for Portable {
         Ok(())
     }
 
-    fn angles(&self, frequencies: &Tensor, step: &Step<Self>, out: &mut Tensor) -> Result<()> {
-        let positions = self.indices(step.batch.rows.iter().map(|row| row.position))?.to_dtype(DType::F32)?;
-        let angles = positions.unsqueeze(1)?.broadcast_mul(frequencies)?;
-        *out = Tensor::cat(&[angles.cos()?, angles.sin()?], 1)?;
+    fn angles(&self, rope: &Rope<Self>, step: &Step<Self>, out: &mut Tensor) -> Result<()> {
+        let column = |value: &dyn Fn(u32) -> f32| {
+            Tensor::from_iter(step.batch.rows.iter().map(|row| value(row.position)), &self.device)?
+                .unsqueeze(1)
+        };
+        let angles = column(&|position| position as f32)?.broadcast_mul(&rope.frequencies)?;
+        let factors =
+            column(&|position| Growth::at(rope.growth, position))?.broadcast_mul(&rope.amplitudes)?;
+        *out = Tensor::cat(&[(angles.cos()? * &factors)?, (angles.sin()? * &factors)?], 1)?;
         Ok(())
     }
 
@@ -251,13 +276,14 @@ impl Backend for Portable {
             let part = normalised(&part, norm)?;
             angles.map_or(Ok(part.clone()), |angles| rotated(&part, angles, heads.size))
         };
-        let queries = part(0, heads.query_width(), transform.query_norm, transform.angles)?;
+        let angles = |kind: usize| transform.angles.map(|angles| angles[kind]);
+        let queries = part(0, heads.query_width(), transform.query_norm, angles(0))?;
         let Some((cache, step, pool)) = store else {
             *qkv = queries;
             return Ok(());
         };
         let pool = &step.batch.pools[pool];
-        let keys = part(heads.query_width(), heads.key_width(), transform.key_norm, transform.angles)?;
+        let keys = part(heads.query_width(), heads.key_width(), transform.key_norm, angles(1))?;
         let values =
             part(heads.query_width() + heads.key_width(), heads.key_width(), transform.value_norm, None)?;
         let fresh = Tensor::cat(&[keys, values], 1)?.contiguous()?.to_dtype(cache.dtype())?;
@@ -279,6 +305,7 @@ impl Backend for Portable {
         qkv: &Tensor,
         cache: &Tensor,
         (step, index): (&Step<Self>, usize),
+        sinks: Option<&Tensor>,
         out: &mut Tensor,
     ) -> Result<()> {
         let attention = &step.attentions[index];
@@ -290,6 +317,7 @@ impl Backend for Portable {
                 &queries.narrow(0, first, rows.len())?,
                 cache,
                 attention,
+                sinks,
                 rows,
             )?);
             first += rows.len();
@@ -298,24 +326,39 @@ impl Backend for Portable {
         Ok(())
     }
 
+    fn recur(
+        &self,
+        x: &mut Tensor,
+        delta: &Delta<Self>,
+        states: &mut Tensor,
+        step: &Step<Self>,
+        out: &mut Tensor,
+    ) -> Result<()> {
+        *out = delta::recur(x, delta, states, &step.batch.runs)?;
+        Ok(())
+    }
+
     fn experts(&self, x: &Tensor, router: &Tensor, experts: &Experts<Self>, out: &mut Tensor) -> Result<()> {
         let router = self.download(router)?.to_vec2()?;
         let mut routing = Routing::default();
-        routing.route(router.iter().map(Vec::as_slice), experts.chosen, &experts.scales);
+        routing.route(router.iter().map(Vec::as_slice), experts);
         *out = Tensor::zeros((router.len(), experts.down[0].dim(0)?), DType::F32, &self.device)?;
         for share in &routing.shares {
             let (expert, picks) = (share.expert, &routing.picks[share.picks.clone()]);
-            let (rows, mut inner) = (self.indices(picks.iter().map(|pick| pick.row as u32))?, self.empty()?);
-            self.linear_gated(
-                &x.index_select(&rows, 0)?,
-                &experts.gate_up[expert],
-                experts.activation,
-                &mut inner,
-            )?;
+            let rows = self.indices(picks.iter().map(|pick| pick.row as u32))?;
+            let biased = |product: Tensor, kind: usize| match &experts.biases {
+                Some(biases) => {
+                    Ok(product.broadcast_add(&self.upload(&biases[kind].narrow(0, expert, 1)?)?)?)
+                }
+                None => anyhow::Ok(product),
+            };
+            let gate_up =
+                biased(product(&x.index_select(&rows, 0)?, &experts.gate_up[expert])?, 0)?.chunk(2, 1)?;
+            let inner = activated(experts.activation, &gate_up[0], &gate_up[1])?;
+            let outputs = biased(product(&inner, &experts.down[expert])?, 1)?;
             let weights =
                 Tensor::from_iter(picks.iter().map(|pick| pick.weight), &self.device)?.unsqueeze(1)?;
-            *out =
-                out.index_add(&rows, &product(&inner, &experts.down[expert])?.broadcast_mul(&weights)?, 0)?;
+            *out = out.index_add(&rows, &outputs.broadcast_mul(&weights)?, 0)?;
         }
         Ok(())
     }

@@ -1,0 +1,243 @@
+//! A recurrent layer. Its state is kept in f32, so a row has the same bits wherever the runs are cut.
+
+use std::array::from_fn;
+use std::cell::RefCell;
+use std::ops::Range;
+
+use anyhow::{Result, ensure};
+
+use super::Cpu;
+use super::buffer::{Blocks, Lines, Rows, SharedRows};
+use super::crew::Crew;
+use super::isa::{Isa, LANES};
+use super::math::{mul_add, sigmoid, sum_of};
+use crate::{Delta, DeltaShape, StateRun};
+
+/// Independent sums, enough to hide the latency of each.
+const SUMS: usize = 4;
+const PIECE_CHANNELS: usize = 16 * LANES;
+
+thread_local! {
+    static STRIP: RefCell<Rows> = RefCell::default();
+}
+
+/// A head's matrix lies in strips of 16 value columns, each `[keys, 16]`.
+pub struct States(Lines);
+
+impl States {
+    pub(super) fn new(shape: DeltaShape, slots: usize) -> Result<Self> {
+        let is_whole = shape.key_size.is_multiple_of(LANES) && shape.value_size.is_multiple_of(LANES);
+        ensure!(is_whole, "the recurrent heads are not a multiple of {LANES}");
+        Lines::zeroed(slots * shape.state_values() / LANES).map(Self)
+    }
+}
+
+/// Lets parallel pieces keep their own parts of the slots.
+struct SharedStates {
+    values: *mut f32,
+    length: usize,
+    slot_values: usize,
+}
+
+// SAFETY: the only access is `carry`, whose callers promise not to overlap.
+unsafe impl Sync for SharedStates {}
+
+impl SharedStates {
+    /// Brings the part of a state from `start` on through a chain of runs, in `part`.
+    ///
+    /// # Safety
+    /// Meanwhile, no other call may use this part of a slot that the chain writes, or write one that it reads.
+    #[inline(always)]
+    unsafe fn carry(
+        &self,
+        chain: &[StateRun],
+        start: usize,
+        part: &mut [f32],
+        mut advance: impl FnMut(usize, &mut [f32]),
+    ) {
+        let length = part.len();
+        let place = |slot: u32| {
+            let first = slot as usize * self.slot_values + start;
+            assert!(first + length <= self.length);
+            self.values.wrapping_add(first)
+        };
+        for run in chain {
+            match run.from {
+                // SAFETY: in bounds by the assertion, and unchanging by the caller's promise.
+                Some(from) => unsafe { place(from).copy_to_nonoverlapping(part.as_mut_ptr(), length) },
+                None => part.fill(0.0),
+            }
+            for row in run.rows.clone() {
+                advance(row, part);
+            }
+            // SAFETY: in bounds by the assertion, and exclusive by the caller's promise.
+            unsafe { place(run.to).copy_from_nonoverlapping(part.as_ptr(), length) };
+        }
+    }
+}
+
+/// The chain that starts at a run; empty if the run follows another.
+fn chain(runs: &[StateRun], first: usize) -> &[StateRun] {
+    let followers = runs[first + 1..].iter().take_while(|run| run.follows).count();
+    if runs[first].follows { &[] } else { &runs[first..=first + followers] }
+}
+
+pub fn recur<I: Isa>(
+    isa: I,
+    crew: &Crew,
+    x: &mut Rows,
+    delta: &Delta<Cpu>,
+    (states, runs): (&mut States, &[StateRun]),
+    out: &mut Rows,
+) {
+    assert_eq!(x.width(), delta.shape.row_width());
+    let values: &mut [f32] = bytemuck::cast_slice_mut(states.0.as_mut_slice());
+    let states = SharedStates {
+        values: values.as_mut_ptr(),
+        length: values.len(),
+        slot_values: delta.shape.state_values(),
+    };
+    convolve(isa, crew, x, delta, (&states, runs));
+    x.update(crew, &|_, row| {
+        isa.enable(
+            #[inline(always)]
+            || prepare::<I>(row, delta),
+        )
+    });
+    scan(isa, crew, x, delta.shape, (&states, runs), out);
+}
+
+fn convolve<I: Isa>(
+    isa: I,
+    crew: &Crew,
+    x: &mut Rows,
+    delta: &Delta<Cpu>,
+    (states, runs): (&SharedStates, &[StateRun]),
+) {
+    let (channels, x) = (delta.shape.channels(), SharedRows::new(x));
+    let blocks = Blocks::new(channels, PIECE_CHANNELS);
+    crew.run(runs.len() * blocks.count(), &|piece| {
+        let (chain, own) = (chain(runs, piece / blocks.count()), blocks.get(piece % blocks.count()));
+        let width = own.len();
+        let taps: [&[f32]; DeltaShape::TAPS] = from_fn(|tap| &delta.taps[tap * channels..][own.clone()]);
+        let earlier = &mut [0.0; (DeltaShape::TAPS - 1) * PIECE_CHANNELS][..(DeltaShape::TAPS - 1) * width];
+        let start = delta.shape.matrix_values() + (DeltaShape::TAPS - 1) * own.start;
+        // SAFETY: each piece has its own channels, and chains have their own rows and slots.
+        isa.enable(
+            #[inline(always)]
+            || unsafe {
+                states.carry(
+                    chain,
+                    start,
+                    earlier,
+                    #[inline(always)]
+                    |row, earlier| convolve_row::<I>(x.part(row, own.clone()), taps, earlier),
+                );
+            },
+        );
+    });
+}
+
+#[inline(always)]
+fn convolve_row<I: Isa>(x: &mut [f32], taps: [&[f32]; DeltaShape::TAPS], earlier: &mut [f32]) {
+    let width = x.len();
+    let (oldest, rest) = earlier.split_at_mut(width);
+    let (older, old) = rest.split_at_mut(width);
+    let (old, taps) = (&mut old[..width], taps.map(|tap| &tap[..width]));
+    for i in 0..width {
+        let sum = mul_add::<I>(taps[1][i], older[i], taps[0][i] * oldest[i]);
+        let sum = mul_add::<I>(taps[3][i], x[i], mul_add::<I>(taps[2][i], old[i], sum));
+        (oldest[i], older[i], old[i], x[i]) = (older[i], old[i], x[i], sum * sigmoid::<I>(sum));
+    }
+}
+
+/// Norms the queries and keys, and turns the logits into rates and decays.
+#[inline(always)]
+fn prepare<I: Isa>(row: &mut [f32], Delta { shape, decay_rates, decay_biases, .. }: &Delta<Cpu>) {
+    for (index, head) in row[..2 * shape.key_width()].chunks_mut(shape.key_size).enumerate() {
+        let further = if index < shape.key_heads { shape.key_size as f32 } else { 1.0 };
+        let factor = 1.0 / ((sum_of(head, |value| value * value) + DeltaShape::EPSILON) * further).sqrt();
+        head.iter_mut().for_each(|value| *value *= factor);
+    }
+    let (rates, decays) = row[shape.channels()..].split_at_mut(shape.value_heads);
+    rates.iter_mut().for_each(|rate| *rate = sigmoid::<I>(*rate));
+    for (decay, (rate, bias)) in decays.iter_mut().zip(decay_rates.iter().zip(decay_biases)) {
+        let logit = *decay + bias;
+        *decay = libm::expf(-rate * (logit.max(0.0) + libm::log1pf(libm::expf(-logit.abs()))));
+    }
+}
+
+fn scan<I: Isa>(
+    isa: I,
+    crew: &Crew,
+    x: &Rows,
+    shape: DeltaShape,
+    (states, runs): (&SharedStates, &[StateRun]),
+    out: &mut Rows,
+) {
+    out.reshape(x.count(), shape.value_width());
+    let (out, strips, size) = (SharedRows::new(out), shape.value_width() / LANES, shape.key_size);
+    crew.run(runs.len() * strips, &|piece| {
+        let (chain, first) = (chain(runs, piece / strips), piece % strips * LANES);
+        let columns = first..first + LANES;
+        STRIP.with_borrow_mut(|strip| {
+            strip.reshape(1, size * LANES);
+            // SAFETY: each piece has its own columns, and chains have their own rows and slots.
+            isa.enable(
+                #[inline(always)]
+                || unsafe {
+                    states.carry(
+                        chain,
+                        first * size,
+                        strip.row_mut(0),
+                        #[inline(always)]
+                        |row, strip| {
+                            scan_row(isa, x.row(row), shape, &columns, strip, out.part(row, columns.clone()));
+                        },
+                    );
+                },
+            );
+        });
+    });
+}
+
+#[inline(always)]
+fn scan_row<I: Isa>(
+    isa: I,
+    row: &[f32],
+    shape: DeltaShape,
+    columns: &Range<usize>,
+    strip: &mut [f32],
+    out: &mut [f32],
+) {
+    let head = columns.start / shape.value_size;
+    let key_start = head / (shape.value_heads / shape.key_heads) * shape.key_size;
+    let [queries, keys] =
+        [0, shape.key_width()].map(|start| row[start + key_start..][..shape.key_size].as_chunks::<SUMS>().0);
+    let (rate, decay) = (row[shape.channels() + head], row[shape.channels() + shape.value_heads + head]);
+    let values = &row[2 * shape.key_width()..][columns.clone()];
+    let strip = strip.as_chunks_mut::<LANES>().0.as_chunks_mut::<SUMS>().0;
+
+    let (zero, mut surprise) = (isa.splat(0.0), [0.0; LANES]);
+    let mut sums = [zero; SUMS];
+    for (lines, keys) in strip.iter().zip(keys) {
+        for i in 0..SUMS {
+            sums[i] = isa.mul_add(isa.load(&lines[i]), isa.splat(keys[i]), sums[i]);
+        }
+    }
+    isa.store(isa.add(isa.add(sums[0], sums[1]), isa.add(sums[2], sums[3])), &mut surprise);
+    for (recalled, value) in surprise.iter_mut().zip(values) {
+        *recalled = rate * (value - decay * *recalled);
+    }
+
+    let (surprise, decay, mut sums) = (isa.load(&surprise), isa.splat(decay), [zero; SUMS]);
+    for (lines, (keys, queries)) in strip.iter_mut().zip(keys.iter().zip(queries)) {
+        for i in 0..SUMS {
+            let line =
+                isa.mul_add(isa.load(&lines[i]), decay, isa.mul_add(surprise, isa.splat(keys[i]), zero));
+            isa.store(line, &mut lines[i]);
+            sums[i] = isa.mul_add(line, isa.splat(queries[i]), sums[i]);
+        }
+    }
+    isa.store(isa.add(isa.add(sums[0], sums[1]), isa.add(sums[2], sums[3])), &mut out.as_chunks_mut().0[0]);
+}

@@ -1,0 +1,153 @@
+//! A product's weights on the device: in bf16, or quantised and widened to bf16 for each use.
+//!
+//! A step has up to thousands of rows, so widening costs little beside the product, which then takes the
+//! same routes as any other.
+
+use anyhow::{Context, Result, ensure};
+use candle_core::Tensor;
+
+use super::Route;
+use super::buffer::{Address, Buffer};
+use super::gpu::{Gpu, Kernel};
+use super::grid::{CHUNK, Matrix};
+use super::rowwise::ROW_THREADS;
+use crate::{Quantisation, Quantised};
+
+#[derive(Clone)]
+pub enum Weights {
+    Wide(Matrix),
+    Quantised { blocks: Buffer<u8>, format: Quantisation, shape: (usize, usize) },
+}
+
+#[repr(C)]
+struct WidenArgs {
+    matrix: Address,
+    matrices: Address,
+    out: Address,
+    chunks: u32,
+    format: u32,
+}
+
+impl Weights {
+    pub fn quantised(gpu: &Gpu, weights: &Quantised) -> Result<Self> {
+        let blocks = Buffer::of(gpu, bytemuck::cast_slice(&weights.words))?;
+        Ok(Self::Quantised { blocks, format: weights.format, shape: (weights.rows(), weights.inputs) })
+    }
+
+    pub fn shape(&self) -> (usize, usize) {
+        match self {
+            Self::Wide(matrix) => matrix.shape(),
+            Self::Quantised { shape, .. } => *shape,
+        }
+    }
+
+    pub fn format(&self) -> Option<Quantisation> {
+        match self {
+            Self::Wide(_) => None,
+            Self::Quantised { format, .. } => Some(*format),
+        }
+    }
+
+    pub fn address(&self) -> Address {
+        match self {
+            Self::Wide(matrix) => matrix.address(),
+            Self::Quantised { blocks, .. } => blocks.address(),
+        }
+    }
+
+    pub fn table(&self) -> Result<&Matrix> {
+        let Self::Wide(matrix) = self else { anyhow::bail!("a table is never quantised") };
+        Ok(matrix)
+    }
+
+    /// The weights themselves, or their widening in `spare`.
+    pub fn wide<'a>(&'a self, on: (&Gpu, Route), spare: &'a mut Matrix) -> Result<&'a Matrix> {
+        if let Self::Wide(matrix) = self {
+            return Ok(matrix);
+        }
+        // SAFETY: there is no table.
+        unsafe { widen(on, &[self], 0, spare) }.map(|()| &*spare)
+    }
+}
+
+/// Lays quantised matrices of one shape end to end in `out`.
+///
+/// # Safety
+///
+/// For more than one, `table` must hold their addresses; otherwise it may be null.
+pub unsafe fn widen(
+    (gpu, route): (&Gpu, Route),
+    all: &[&Weights],
+    table: Address,
+    out: &mut Matrix,
+) -> Result<()> {
+    let ((rows, inputs), format) = (all[0].shape(), all[0].format().context("the weights are wide already")?);
+    ensure!(
+        all.iter().all(|one| (one.shape(), one.format()) == ((rows, inputs), Some(format))),
+        "the matrices differ"
+    );
+    out.reshape(gpu, all.len() * rows, inputs)?;
+    if route == Route::Portable {
+        for (index, weights) in all.iter().enumerate() {
+            let Weights::Quantised { blocks, .. } = weights else { continue };
+            let bytes = blocks.read(gpu, 0..blocks.capacity())?;
+            let words = bytes.as_chunks().0.iter().copied().map(u16::from_le_bytes).collect();
+            out.write_rows(gpu, index * rows, &Quantised { format, inputs, words }.widened()?)?;
+        }
+        return Ok(());
+    }
+    let chunks = rows * inputs / CHUNK;
+    let args = WidenArgs {
+        matrix: all[0].address(),
+        matrices: table,
+        out: out.address(),
+        chunks: chunks.try_into()?,
+        format: format as u32,
+    };
+    // SAFETY: each matrix has that many chunks in whole blocks, and `out` has room for all.
+    unsafe {
+        gpu.launch(
+            Kernel::new("widen_blocks", ROW_THREADS),
+            [chunks.div_ceil(ROW_THREADS as usize), all.len()],
+            args,
+        )
+    }
+}
+
+/// A gate's rows and then an up projection's, each half padded with zero rows to whole chunks. So the
+/// product's halves are aligned, and its padding gates to zero.
+#[derive(Clone)]
+pub struct GatedMatrix {
+    pub matrix: Weights,
+    /// Of one half, without the padding.
+    pub width: usize,
+}
+
+/// Pads both halves of an axis, as a gated matrix has them.
+pub fn padded_halves(values: &Tensor, axis: usize) -> Result<Tensor> {
+    let width = values.dim(axis)? / 2;
+    if width.is_multiple_of(CHUNK) {
+        return Ok(values.clone());
+    }
+    let half = |start: usize| {
+        values.narrow(axis, start, width)?.pad_with_zeros(axis, 0, width.next_multiple_of(CHUNK) - width)
+    };
+    Ok(Tensor::cat(&[half(0)?, half(width)?], axis)?)
+}
+
+impl GatedMatrix {
+    pub fn of(gpu: &Gpu, gate_then_up: &Tensor) -> Result<Self> {
+        Ok(Self {
+            matrix: Weights::Wide(Matrix::of(gpu, &padded_halves(gate_then_up, 0)?)?),
+            width: gate_then_up.dim(0)? / 2,
+        })
+    }
+
+    pub fn quantised(gpu: &Gpu, gate_then_up: &Quantised) -> Result<Self> {
+        let width = gate_then_up.rows() / 2;
+        let stride = width.next_multiple_of(CHUNK);
+        let rows =
+            (0..2 * stride).map(|row| (row % stride < width).then_some(row / stride * width + row % stride));
+        Ok(Self { matrix: Weights::quantised(gpu, &gate_then_up.arranged(rows))?, width })
+    }
+}

@@ -1,0 +1,70 @@
+//! The definition of a recurrent layer, one row at a time.
+
+use anyhow::Result;
+use candle_core::Tensor;
+
+use super::{Portable, sigmoid};
+use crate::{Delta, DeltaShape, StateRun};
+
+const EARLIER: usize = DeltaShape::TAPS - 1;
+
+pub fn recur(x: &Tensor, delta: &Delta<Portable>, states: &Tensor, runs: &[StateRun]) -> Result<Tensor> {
+    let mut outputs = Vec::new();
+    for StateRun { rows, from, to, .. } in runs {
+        let mut state = match from {
+            Some(from) => states.get(*from as usize)?.force_contiguous()?,
+            None => Tensor::zeros(states.dim(1)?, states.dtype(), states.device())?,
+        };
+        if !rows.is_empty() {
+            state = advance(&x.narrow(0, rows.start, rows.len())?, delta, &state, &mut outputs)?;
+        }
+        states.slice_set(&state.unsqueeze(0)?, 0, *to as usize)?;
+    }
+    Ok(Tensor::stack(&outputs, 0)?)
+}
+
+fn advance(x: &Tensor, delta: &Delta<Portable>, state: &Tensor, outputs: &mut Vec<Tensor>) -> Result<Tensor> {
+    let (shape, count) = (delta.shape, x.dim(0)?);
+    let DeltaShape { key_heads, key_size, value_heads, value_size } = shape;
+    let (channels, matrix_values) = (shape.channels(), shape.matrix_values());
+    let earlier = state.narrow(0, matrix_values, EARLIER * channels)?.reshape((EARLIER, channels))?;
+    let inputs = Tensor::cat(&[earlier, x.narrow(1, 0, channels)?.contiguous()?], 0)?;
+    let tap = |tap: usize| {
+        inputs.narrow(0, tap, count)?.broadcast_mul(&delta.taps.narrow(0, tap * channels, channels)?)
+    };
+    let mixed = (1..DeltaShape::TAPS).try_fold(tap(0)?, |sum, index| sum + tap(index)?)?.silu()?;
+
+    let of_unit_length = |start: usize| {
+        let heads = mixed.narrow(1, start, shape.key_width())?.reshape((count, key_heads, 1, key_size))?;
+        let heads =
+            heads.broadcast_div(&(heads.sqr()?.sum_keepdim(3)? + f64::from(DeltaShape::EPSILON))?.sqrt()?)?;
+        heads.broadcast_as((count, key_heads, value_heads / key_heads, key_size))?.reshape((
+            count,
+            value_heads,
+            1,
+            key_size,
+        ))
+    };
+    let (queries, keys) =
+        ((of_unit_length(0)? / (key_size as f64).sqrt())?, of_unit_length(shape.key_width())?);
+    let values = mixed.narrow(1, 2 * shape.key_width(), shape.value_width())?.reshape((
+        count,
+        value_heads,
+        value_size,
+        1,
+    ))?;
+    let rates = sigmoid(&x.narrow(1, channels, value_heads)?)?.reshape((count, value_heads, 1, 1))?;
+    let logits = x.narrow(1, channels + value_heads, value_heads)?.broadcast_add(&delta.decay_biases)?;
+    let softplus = (logits.relu()? + (logits.abs()?.neg()?.exp()? + 1.0)?.log()?)?;
+    let decays = softplus.broadcast_mul(&delta.decay_rates)?.neg()?.exp()?.reshape(rates.shape())?;
+
+    let mut matrices = state.narrow(0, 0, matrix_values)?.reshape((value_heads, value_size, key_size))?;
+    for row in 0..count {
+        let key = keys.get(row)?;
+        matrices = matrices.broadcast_mul(&decays.get(row)?)?;
+        let surprise = (values.get(row)? - matrices.broadcast_mul(&key)?.sum_keepdim(2)?)?;
+        matrices = (matrices + surprise.broadcast_mul(&rates.get(row)?)?.broadcast_mul(&key)?)?;
+        outputs.push(matrices.broadcast_mul(&queries.get(row)?)?.sum(2)?.flatten_all()?);
+    }
+    Ok(Tensor::cat(&[matrices.flatten_all()?, inputs.narrow(0, count, EARLIER)?.flatten_all()?], 0)?)
+}

@@ -1,0 +1,30 @@
+//! The definition of a draw, by a full sort.
+
+use anyhow::{Context, Result, ensure};
+
+use crate::Draw;
+use crate::sampling::{NONE_ALLOWED, NOT_FINITE};
+
+pub fn draw_token(logits: &[f32], draw: &Draw) -> Result<u32> {
+    ensure!(logits.iter().all(|logit| logit.is_finite()), NOT_FINITE);
+    let mut ranked: Vec<usize> = (0..logits.len()).filter(|&token| draw.allows(token)).collect();
+    ranked.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+    let best = *ranked.first().context(NONE_ALLOWED)?;
+    if draw.sampling.is_greedy() {
+        return Ok(best as u32);
+    }
+    let weight = |token: usize| f64::from((logits[token] - logits[best]) / draw.sampling.temperature).exp();
+    let mass = |tokens: &[usize]| tokens.iter().map(|&token| weight(token)).sum::<f64>();
+    let first_past = |tokens: &[usize], share: f64| {
+        let (target, mut sum) = (share * mass(tokens), 0.0);
+        let found = tokens.iter().position(|&token| {
+            sum += weight(token);
+            sum > target
+        });
+        found.unwrap_or(tokens.len() - 1)
+    };
+    ranked.truncate(draw.sampling.top_k.unwrap_or(usize::MAX));
+    ranked.truncate(first_past(&ranked, f64::from(draw.sampling.top_p)) + 1);
+    ranked.sort_unstable();
+    Ok(ranked[first_past(&ranked, draw.uniform)] as u32)
+}
