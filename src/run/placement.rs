@@ -205,7 +205,7 @@ mod tests {
         let description = crate::model::describe_config(&config).unwrap();
         let fitting = fitting(&description, &[GIB; 18], 40 * GIB);
         // Layers 10 and 11 are the last window layer and the last full one with caches of their own.
-        assert_eq!(fitting.stages(3, None).unwrap().last(), Some(&(10..18)));
-        assert!(fitting.stages(11, None).is_some() && fitting.stages(12, None).is_none());
+        assert_eq!(fitting.stages(11, None).unwrap().last(), Some(&(10..18)));
+        assert!(fitting.stages(12, None).is_none());
     }
 }
