@@ -9,7 +9,9 @@ const RUN: &str = "run --cases starter --limit 4 --max-tokens 60 --judge-reasoni
 
 #[test]
 fn replicas_and_layer_splits_give_one_devices_bytes() {
-    for (candidate, judge) in [("gemma4-shared", "gemma4-experts"), ("smollm3", "smollm3")] {
+    for (candidate, judge) in
+        [("gemma4-shared", "gemma4-experts"), ("smollm3", "smollm3"), ("qwen35", "qwen35")]
+    {
         let scratch = Scratch::with_models(&[candidate, judge]);
         let run = |id: &str, flags: &str| {
             let command = format!("{RUN} --model {candidate} --judge {judge} --run-id {id} {flags}");

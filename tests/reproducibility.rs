@@ -178,6 +178,11 @@ fn granite_repeats_under_random_schedules() {
 }
 
 #[test]
+fn recurrent_layers_repeat_under_random_schedules() {
+    assert_random_schedules_agree("qwen35-moe", "gpt-oss", 4);
+}
+
+#[test]
 fn tiny_models_repeat_under_eviction_and_preemption() {
     for model in ["gemma4-shared", "gemma4-experts", "granite"] {
         let scratch = &Scratch::with_models(&[model]);

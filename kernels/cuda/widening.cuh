@@ -1,6 +1,8 @@
-// Quantised weights to bf16, just before their product. blockIdx.y is the matrix.
+// Quantised weights to bf16, just before their product. For experts, blockIdx.y is a share of the
+// picks, so that only those with rows are widened.
 #pragma once
 
+#include "products.cuh"
 #include "rowwise.cuh"
 
 enum Quantisation : unsigned { Q8_0, Q4_K };
@@ -20,9 +22,10 @@ struct alignas(8) BlockQ4 {
 };
 
 struct WidenArgs {
-    // One matrix, or else a table of them.
+    // One matrix, or else a table of them with the shares.
     const void* matrix;
     const void* const* matrices;
+    const Share* shares;
     bf16* out;
     unsigned chunks;
     Quantisation format;
@@ -59,12 +62,14 @@ __device__ __forceinline__ void read_chunk(float (&values)[CHUNK], const BlockQ4
 KERNEL(widen_blocks, ROW_THREADS, 1, WidenArgs) {
     const unsigned chunk = blockIdx.x * ROW_THREADS + threadIdx.x;
     if (chunk >= args.chunks) return;
-    const void* matrix = args.matrices ? args.matrices[blockIdx.y] : args.matrix;
+    const Share share = args.shares ? args.shares[blockIdx.y] : Share{0, 0, 1};
+    if (share.count == 0 || (blockIdx.y > 0 && args.shares[blockIdx.y - 1].expert == share.expert)) return;
+    const void* matrix = args.shares ? args.matrices[share.expert] : args.matrix;
     float values[CHUNK];
     if (args.format == Q8_0) {
         read_chunk(values, static_cast<const BlockQ8*>(matrix)[chunk / 4], chunk % 4);
     } else {
         read_chunk(values, static_cast<const BlockQ4*>(matrix)[chunk / 32], chunk % 32);
     }
-    store_chunk(args.out + (u64(blockIdx.y) * args.chunks + chunk) * CHUNK, values);
+    store_chunk(args.out + (u64(share.expert) * args.chunks + chunk) * CHUNK, values);
 }

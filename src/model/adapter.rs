@@ -18,7 +18,7 @@ use crate::hub::read_json;
 const CONFIG: &str = "adapter_config.json";
 const WEIGHTS: &str = "adapter_model.safetensors";
 /// Variants that are more than a product added to a matrix.
-const NOT_IMPLEMENTED: [&str; 8] = [
+const NOT_IMPLEMENTED: [&str; 7] = [
     "use_dora",
     "use_qalora",
     "fan_in_fan_out",
@@ -26,11 +26,15 @@ const NOT_IMPLEMENTED: [&str; 8] = [
     "layer_replication",
     "alora_invocation_tokens",
     "trainable_token_indices",
-    "ensure_weight_tying",
 ];
+/// The named initialisations that leave the base weights alone.
+const HARMLESS_STARTS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
 /// How `transformers` nests a decoder in memory, which need not be as its checkpoint does.
 const PREFIXES: [&str; 4] = ["model.language_model.", "language_model.model.", "language_model.", "model."];
 const OTHER_TOWERS: [&str; 4] = ["vision", "visual", "audio", "multi_modal"];
+
+/// Saved beside a replaced embedding under its plain name.
+const SPARE_COPIES: [&str; 2] = [".modules_to_save.", ".original_module."];
 
 /// Adds `scale · b · a`, or for an embedding its transpose.
 struct Change {
@@ -41,7 +45,9 @@ struct Change {
 }
 
 pub struct Adapter {
-    folder: PathBuf,
+    pub folder: PathBuf,
+    /// The model that its config names.
+    pub trained_on: Option<String>,
     checkpoint: Checkpoint,
     /// By the name of the decoder's tensor.
     changes: BTreeMap<String, Change>,
@@ -59,10 +65,16 @@ impl Scaling {
     fn read(config: Config) -> Result<Self> {
         config.insist("peft_type", "LORA")?;
         config.refuse(&NOT_IMPLEMENTED)?;
-        let start = config.0["init_lora_weights"].as_str().unwrap_or_default().to_lowercase();
-        let changes_base =
-            ["pissa", "olora", "corda", "loftq", "lora_ga"].iter().any(|method| start.starts_with(method));
-        ensure!(!changes_base, "`init_lora_weights` is {start}, which changed the base weights too");
+        if let Some(start) = config.0["init_lora_weights"].as_str() {
+            ensure!(
+                HARMLESS_STARTS.contains(&start.to_lowercase().as_str()),
+                "`init_lora_weights` is {start}, which may have changed the base weights too"
+            );
+        }
+        ensure!(
+            config.0["target_parameters"].as_array().is_none_or(Vec::is_empty),
+            "`target_parameters` puts it on stacked experts, which is not implemented"
+        );
         let pattern = |(module, alpha): (String, f64)| {
             Ok((Regex::new(&format!(r"^(.*\.)?({module})$")).context("in `alpha_pattern`")?, alpha))
         };
@@ -105,11 +117,15 @@ impl Adapter {
 
     fn read(folder: &Path) -> Result<Self> {
         let [config, weights] = Self::files(folder);
-        let scaling = Scaling::read(Config(&read_json(&config)?)).context(CONFIG)?;
+        let config = read_json(&config)?;
+        let scaling = Scaling::read(Config(&config)).context(CONFIG)?;
         ensure!(weights.is_file(), "it has no {WEIGHTS}");
         let (checkpoint, mut changes, mut bases) =
             (Checkpoint::open(&[weights])?, BTreeMap::new(), BTreeMap::new());
-        for key in checkpoint.names().filter(|key| !OTHER_TOWERS.iter().any(|tower| key.contains(tower))) {
+        for key in checkpoint
+            .names()
+            .filter(|key| !OTHER_TOWERS.iter().chain(&SPARE_COPIES).any(|part| key.contains(part)))
+        {
             ensure!(
                 matches!(checkpoint.dtype(key)?, DType::BF16 | DType::F16 | DType::F32),
                 "tensor {key} is quantised"
@@ -139,7 +155,13 @@ impl Adapter {
             }
         }
         ensure!(!changes.is_empty(), "it changes nothing in the text model");
-        Ok(Self { folder: folder.to_owned(), checkpoint, changes, bases })
+        let changes_tie = changes.iter().any(|(name, change)| name == HEAD || change.is_transposed);
+        ensure!(
+            !(changes_tie && config["ensure_weight_tying"] == true),
+            "`ensure_weight_tying` is not implemented for a LoRA on the embedding or the head"
+        );
+        let trained_on = config["base_model_name_or_path"].as_str().map(str::to_owned);
+        Ok(Self { folder: folder.to_owned(), trained_on, checkpoint, changes, bases })
     }
 
     /// Checks that every tensor has its place in `base`. A change to one side of a tie unties it.
@@ -172,9 +194,10 @@ impl Adapted {
                 .with_context(|| format!("the model has nothing for its tensor {key}"))
         };
         for (name, key) in bases {
+            let (own, expected) = (checkpoint.shape(key).unwrap_or_default(), place(name, key)?);
             ensure!(
-                checkpoint.shape(key) == Some(place(name, key)?),
-                "tensor {key} has another shape than the model's"
+                own == expected,
+                "tensor {key} has shape {own:?} and the model's {expected:?}, as after adding tokens"
             );
         }
         for (name, Change { a, b, is_transposed, .. }) in changes {

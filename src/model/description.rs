@@ -32,6 +32,8 @@ pub struct Description {
     pub fp8_block: Option<[usize; 2]>,
     /// The format that the layers' matrices are brought to at load.
     pub quantisation: Option<Quantisation>,
+    /// Where the arithmetic knowingly differs from that of `transformers`.
+    pub caveat: Option<String>,
     /// The distinct ones.
     pub ropes: Vec<Rope>,
     pub layers: Vec<Layer>,

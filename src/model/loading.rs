@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
-use ibb_kernels::{Backend, Delta, DeltaShape, Experts, Norm, Quantised};
+use ibb_kernels::{Backend, Delta, DeltaShape, Experts, Norm, Quantisation, Quantised};
 
 use super::adapter::Adapter;
 use super::description::Description;
@@ -21,6 +21,8 @@ pub struct StoredModel {
     pub weight_bytes: usize,
     /// The same for each layer of a model that is split; the first has the embedding, the last the head.
     pub layer_bytes: Vec<usize>,
+    /// The share of the weights in each format, the largest first; bf16 is `None`.
+    pub formats: Vec<(Option<Quantisation>, f64)>,
     /// The number format of the checkpoint's embedding.
     pub dtype: DType,
     pub(super) tensors: Box<dyn Tensors>,
@@ -44,9 +46,15 @@ impl StoredModel {
         let bytes_of =
             |layers: Range<usize>| Survey::of(&description, layers, &*tensors).map(|survey| survey.bytes);
         let layers = 0..description.layers.len();
-        let weight_bytes = bytes_of(layers.clone())?;
+        let Survey { bytes: weight_bytes, formats, .. } =
+            Survey::of(&description, layers.clone(), &*tensors)?;
+        let total = formats.values().sum::<usize>() as f64;
+        let formats = formats
+            .sorted_by(|_, a, _, b| b.cmp(a))
+            .map(|(format, count)| (format, count as f64 / total))
+            .collect();
         let layer_bytes = layers.map(|layer| bytes_of(layer..layer + 1)).collect::<Result<_>>()?;
-        Ok(Self { description, weight_bytes, layer_bytes, dtype, tensors })
+        Ok(Self { description, weight_bytes, layer_bytes, formats, dtype, tensors })
     }
 
     pub(super) fn load<B: Backend>(&self, backend: &B, layers: Range<usize>) -> Result<Weights<B>> {

@@ -5,7 +5,7 @@ use std::mem::swap;
 use anyhow::Result;
 use ibb_kernels::{Activation, Backend, HeadTransform, Join, Norm, Step};
 
-use super::description::{Description, SelfAttention};
+use super::description::{Block, Description, SelfAttention};
 use super::weights::{AttentionWeights, DeltaWeights, LayerWeights, MixtureWeights, MlpWeights};
 
 /// The activations, which keep their allocations from step to step.
@@ -85,7 +85,11 @@ impl<B: Backend> Pass<'_, B> {
             backend.select(rows, step, &mut live.spare)?;
             swap(rows, &mut live.spare);
         }
-        backend.operand(&live.residual, Some(&weights.before_mixer), &mut live.normed)
+        // These read the layer's input again.
+        if model.attention.gated || model.block == Block::Parallel {
+            backend.operand(&live.residual, Some(&weights.before_mixer), &mut live.normed)?;
+        }
+        Ok(())
     }
 
     /// `index` is that of the layer among the step's attentions.

@@ -125,3 +125,11 @@ fn longrope(parameters: Config, periods: &[f32]) -> Result<(Vec<f32>, f32)> {
     let frequencies = factors.iter().zip(periods).map(|(factor, period)| (factor * period).recip());
     Ok((frequencies.collect(), parameters.or("attention_factor", amplitude as f32)?))
 }
+
+pub fn caveat(parameters: Config) -> Result<Option<String>> {
+    if parameters.section("long_factor").is_none() {
+        return Ok(None);
+    }
+    let (original, factor) = stretch(parameters)?;
+    Ok((factor > 1.0).then(|| format!("rope has its long factors at every length, where `transformers` has the short ones up to {original} tokens")))
+}

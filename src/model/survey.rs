@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use ibb_kernels::DeltaShape;
+use ibb_kernels::{DeltaShape, Quantisation};
+use indexmap::IndexMap;
 
 use super::description::Description;
 use super::tensors::{ExpertTensors, Part, Tensors};
@@ -28,17 +29,20 @@ pub struct Survey<'a> {
     model: &'a Description,
     tensors: &'a dyn Tensors,
     pub bytes: usize,
+    /// The number of weights in each format; bf16 is `None`.
+    pub formats: IndexMap<Option<Quantisation>, usize>,
     /// Of the matrices that are no table or expert, each with its outputs.
     pub products: Vec<(Form, usize)>,
 }
 
 impl<'a> Survey<'a> {
     pub fn of(model: &'a Description, layers: Range<usize>, tensors: &'a dyn Tensors) -> Result<Self> {
-        let mut survey = Self { model, tensors, bytes: 0, products: Vec::new() };
+        let mut survey = Self { model, tensors, bytes: 0, formats: IndexMap::new(), products: Vec::new() };
         Weights::read(model, layers, &mut survey).map(|_| survey)
     }
 
     fn count(&mut self, outputs: usize, (inputs, format): Form) {
+        *self.formats.entry(format).or_default() += outputs * inputs;
         self.bytes += format.map_or(outputs * inputs * WEIGHT_BYTES, |format| format.bytes(outputs * inputs));
     }
 }

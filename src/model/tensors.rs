@@ -49,7 +49,7 @@ fn rows_of(matrix: &Tensor, rows: impl Iterator<Item = u32>) -> Result<Tensor> {
     Ok(matrix.contiguous()?.index_select(&Tensor::from_iter(rows, &Device::Cpu)?, 0)?)
 }
 
-/// An adapter or FP8 leaves some tensors in f32.
+/// An adapter leaves some tensors in f32.
 fn stacked(mut parts: Vec<Tensor>) -> Result<Tensor> {
     if parts.iter().any(|part| part.dtype() != parts[0].dtype()) {
         parts = parts.iter().map(|part| part.to_dtype(DType::F32)).collect::<Result<_, _>>()?;

@@ -22,13 +22,31 @@ thread_local! {
 }
 
 /// A head's matrix lies in strips of 16 value columns, each `[keys, 16]`.
-pub struct States(Lines);
+pub struct States {
+    lines: Lines,
+    /// For each slot, the chain of this step that writes it.
+    writers: Vec<Option<usize>>,
+}
 
 impl States {
     pub(super) fn new(shape: DeltaShape, slots: usize) -> Result<Self> {
         let is_whole = shape.key_size.is_multiple_of(LANES) && shape.value_size.is_multiple_of(LANES);
         ensure!(is_whole, "the recurrent heads are not a multiple of {LANES}");
-        Lines::zeroed(slots * shape.state_values() / LANES).map(Self)
+        Ok(Self { lines: Lines::zeroed(slots * shape.state_values() / LANES)?, writers: vec![None; slots] })
+    }
+
+    /// Chains run in parallel, so each must have its own rows, and the slots that it writes to itself.
+    fn assert_apart(&mut self, runs: &[StateRun]) {
+        assert!(runs.iter().flat_map(|run| [run.rows.start, run.rows.end]).is_sorted());
+        let chains = || runs.chunk_by(|_, next| next.follows).enumerate();
+        self.writers.fill(None);
+        chains().for_each(|(index, chain)| {
+            chain.iter().for_each(|run| self.writers[run.to as usize] = Some(index))
+        });
+        for (index, chain) in chains() {
+            let mut slots = chain.iter().flat_map(|run| run.from.into_iter().chain([run.to]));
+            assert!(slots.all(|slot| self.writers[slot as usize].is_none_or(|writer| writer == index)));
+        }
     }
 }
 
@@ -91,7 +109,8 @@ pub fn recur<I: Isa>(
     out: &mut Rows,
 ) {
     assert_eq!(x.width(), delta.shape.row_width());
-    let values: &mut [f32] = bytemuck::cast_slice_mut(states.0.as_mut_slice());
+    states.assert_apart(runs);
+    let values: &mut [f32] = bytemuck::cast_slice_mut(states.lines.as_mut_slice());
     let states = SharedStates {
         values: values.as_mut_ptr(),
         length: values.len(),

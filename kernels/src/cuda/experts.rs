@@ -8,7 +8,7 @@ use super::gpu::{Gpu, Kernel};
 use super::grid::{Matrix, Operand, Rows};
 use super::products::{ProductArgs, SHARE_ROWS, Target};
 use super::rowwise::{ROW_THREADS, gate_halves, strips};
-use super::weights::{Weights, padded_halves, widen};
+use super::weights::{Used, Weights, padded_halves, widen};
 use super::{Cuda, Operation, Routes};
 use crate::Experts;
 
@@ -152,8 +152,9 @@ impl Workspace {
             if first.format().is_some() {
                 let all: Vec<_> =
                     gate_up.iter().zip(down).map(|(gated, down)| [&gated.matrix, down][kind]).collect();
-                // SAFETY: the table was made from these matrices.
-                unsafe { widen((gpu, routes.of(Operation::Widening)), &all, table.address(), widened) }?;
+                let used = Some(Used { table: table.address(), shares, most_shares });
+                // SAFETY: the table was made from these matrices, and `route` wrote the shares.
+                unsafe { widen((gpu, routes.of(Operation::Widening)), &all, used, widened) }?;
                 (args.matrix, args.matrices) = (widened.address(), 0);
             }
             // SAFETY: `route` wrote the order and the shares, and the matrices and biases have one shape.

@@ -1,7 +1,7 @@
 //! A product's weights on the device: in bf16, or quantised and widened to bf16 for each use.
 //!
-//! A step has up to thousands of rows, so widening costs little beside the product, which then takes the
-//! same routes as any other.
+//! The product then takes the same routes as any other. Widening costs little beside a product of
+//! thousands of rows; with few rows it more than doubles the traffic.
 
 use anyhow::{Context, Result, ensure};
 use candle_core::Tensor;
@@ -23,9 +23,18 @@ pub enum Weights {
 struct WidenArgs {
     matrix: Address,
     matrices: Address,
+    shares: Address,
     out: Address,
     chunks: u32,
     format: u32,
+}
+
+/// Which of a layer's experts a step uses.
+pub struct Used {
+    /// Of the matrices' addresses.
+    pub table: Address,
+    pub shares: Address,
+    pub most_shares: usize,
 }
 
 impl Weights {
@@ -65,20 +74,20 @@ impl Weights {
         if let Self::Wide(matrix) = self {
             return Ok(matrix);
         }
-        // SAFETY: there is no table.
-        unsafe { widen(on, &[self], 0, spare) }.map(|()| &*spare)
+        // SAFETY: there is one matrix.
+        unsafe { widen(on, &[self], None, spare) }.map(|()| &*spare)
     }
 }
 
-/// Lays quantised matrices of one shape end to end in `out`.
+/// Lays quantised matrices of one shape end to end in `out`, leaving gaps for unused experts.
 ///
 /// # Safety
 ///
-/// For more than one, `table` must hold their addresses; otherwise it may be null.
+/// For more than one, `used` must be given, and be of these matrices.
 pub unsafe fn widen(
     (gpu, route): (&Gpu, Route),
     all: &[&Weights],
-    table: Address,
+    used: Option<Used>,
     out: &mut Matrix,
 ) -> Result<()> {
     let ((rows, inputs), format) = (all[0].shape(), all[0].format().context("the weights are wide already")?);
@@ -96,10 +105,12 @@ pub unsafe fn widen(
         }
         return Ok(());
     }
+    let Used { table, shares, most_shares } = used.unwrap_or(Used { table: 0, shares: 0, most_shares: 1 });
     let chunks = rows * inputs / CHUNK;
     let args = WidenArgs {
         matrix: all[0].address(),
         matrices: table,
+        shares,
         out: out.address(),
         chunks: chunks.try_into()?,
         format: format as u32,
@@ -108,7 +119,7 @@ pub unsafe fn widen(
     unsafe {
         gpu.launch(
             Kernel::new("widen_blocks", ROW_THREADS),
-            [chunks.div_ceil(ROW_THREADS as usize), all.len()],
+            [chunks.div_ceil(ROW_THREADS as usize), most_shares],
             args,
         )
     }

@@ -59,6 +59,7 @@ pub fn unturned(config: Config) -> Result<(Description, Heads)> {
         names: Names::USUAL,
         fp8_block: None,
         quantisation: None,
+        caveat: None,
         ropes: Vec::new(),
         layers: vec![layer; config.count("num_hidden_layers", None)?],
     };
@@ -73,6 +74,7 @@ pub fn turned(config: Config, may_be_partial: bool) -> Result<Description> {
         false => (rope::of_whole(Config(&parameters), heads.size)?, None),
     };
     (model.ropes, model.attention.head_order) = (vec![rope], order);
+    model.caveat = rope::caveat(Config(&parameters))?;
     model.attentions_mut().for_each(|attention| attention.rope = Some([0, 0]));
     Ok(model)
 }

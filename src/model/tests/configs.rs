@@ -149,6 +149,9 @@ fn an_adapter_that_is_no_plain_lora_or_is_for_another_model_is_refused() {
         ("phi3", "use_dora", json!(true), "use_dora"),
         ("phi3", "peft_type", json!("IA3"), "IA3"),
         ("phi3", "init_lora_weights", json!("pissa_niter_4"), "pissa"),
+        ("phi3", "init_lora_weights", json!("astra"), "astra"),
+        ("phi3", "target_parameters", json!(["experts.down_proj"]), "stacked experts"),
+        ("phi3", "ensure_weight_tying", json!(true), "ensure_weight_tying"),
         ("granite3", "r", json!(4), "nothing for its tensor"),
     ] {
         let mut settings = crate::hub::read_json(&config).unwrap();
