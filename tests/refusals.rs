@@ -37,6 +37,14 @@ fn a_model_that_cannot_be_used() {
     scratch.edit("smollm3/chat_template.jinja", "tools or []", "[]");
     refused("--model smollm3", "ignores tools", "choose a model trained to call tools");
 
+    refused("--model granite --dialect glm", "does not come back when read as glm", "another --dialect");
+    refused("--model granite --dialect glm --tool-format prompt", "hermes dialect", "leave out --dialect");
+    refused("--model granite --chat-template none.jinja", "cannot read none.jinja", "--chat-template");
+    refused("--model granite --template-arg mood", "--template-arg", "KEY=VALUE");
+    refused("--model granite --template-arg messages=[]", "carries the conversation", "leave it out");
+    refused("--model granite --judge-template-arg mood=1", "never reads `mood`", "--judge-template-arg");
+    refused("--model granite --thinking off", "no switch for thinking", "--template-arg");
+
     let weights = scratch.path("gemma4-shared/model.safetensors");
     fs::write(&weights, &fs::read(&weights).unwrap()[..50_000]).unwrap();
     refused("--model granite --judge gemma4-shared", "gemma4-shared/model.safetensors", "copy it again");

@@ -1,111 +1,180 @@
-//! What a template does with tools and past replies, found by trying it, and the changes to
-//! the messages that make up for what it drops.
+//! What a template does with tools and past replies, found by trying it.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result};
 
-use super::hermes;
+use super::dialect::Dialect;
 use super::template::Template;
-use crate::pyjson::{Value, object};
+use super::{history, probe};
+use crate::pyjson::{Value, str_of};
 
-/// Markers of the call formats that cannot be read, some of which also use `<tool_call>`.
-const OTHER_DIALECTS: [(&str, &str); 10] = [
-    ("<|tool_call>", "gemma4"),
-    ("<|channel|>", "harmony"),
-    ("<|START_ACTION|>", "cohere"),
-    ("[TOOL_CALLS]", "mistral"),
-    ("<arg_key>", "glm"),
-    ("<parameter=", "qwen-xml"),
-    ("<|tool_call_start|>", "pythonic"),
-    ("<|tool_list_start|>", "pythonic"),
-    ("<|/tool|>", "phi4"),
-    ("ipython", "llama3"),
-];
-const REASONING_KEYS: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
-const TRIAL_DATE: &str = "2026-01-01";
+const REASONING_KEYS: [&str; 4] = ["reasoning_content", "reasoning", "thinking", "tool_plan"];
 
-#[derive(Clone, Copy, Debug)]
-pub struct Habits {
-    /// Whether past calls have to be written into the content to be seen.
-    pub drops_calls: bool,
-    /// The key under which the template reads past reasoning.
-    reasoning_key: Option<&'static str>,
+/// Where the tools' definitions go.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum ToolPlace {
+    #[default]
+    Variable,
+    SystemKey,
+    Prompt,
 }
 
-/// A tool round in which every part has a text of its own to look for.
-fn render_round(template: &Template, reasoning_key: Option<&str>) -> Result<String> {
-    let parameters = object! { "type" => "object", "properties" => object! { "probe_key" => object! { "type" => "string", "description" => "A key." } }, "required" => vec!["probe_key"] };
-    let tool = object! { "type" => "function", "function" => object! { "name" => "probe_tool", "description" => "A tool.", "parameters" => parameters } };
-    let function =
-        object! { "name" => "probe_tool", "arguments" => object! { "probe_key" => "probe_argument" } };
-    let call = object! { "id" => "call_1", "type" => "function", "function" => function };
-    let mut reply = object! { "role" => "assistant", "content" => "", "tool_calls" => vec![call] };
-    if let Some(key) = reasoning_key {
-        reply.set(key, "probe_reasoning");
-    }
-    let messages = [
-        object! { "role" => "system", "content" => "probe_instructions" },
-        object! { "role" => "user", "content" => "A question." },
-        reply,
-        object! { "role" => "tool", "tool_call_id" => "call_1", "content" => "probe_result" },
-    ];
-    template.render(&messages, &[tool], TRIAL_DATE)
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Habits {
+    pub tool_place: ToolPlace,
+    /// Whether past calls have to be written into the content to be seen.
+    pub drops_calls: bool,
+    needs_long_ids: bool,
+    takes_one_call: bool,
+    needs_alternation: bool,
+    refuses_empty_replies: bool,
+    /// The key under which the template reads past reasoning.
+    reasoning_key: Option<&'static str>,
+    refuses_reasoning_with_text: bool,
+    /// It puts text that came with a call after the result, and then closes the model's turn.
+    displaces_text: bool,
+}
+
+pub struct Rendered {
+    pub text: String,
+    /// Whether text that came with a call was put back where the model wrote it.
+    pub moved_text: bool,
 }
 
 impl Habits {
-    pub fn of(template: &Template) -> Self {
-        let shows = |key, text| render_round(template, key).is_ok_and(|prompt| prompt.contains(text));
-        Self {
-            drops_calls: !shows(None, "probe_argument"),
-            reasoning_key: REASONING_KEYS.into_iter().find(|&key| shows(Some(key), "probe_reasoning")),
+    /// Each habit is tried with the remedies for the earlier ones in place.
+    pub fn of(template: &Template, dialect: &Dialect, tools_in_prompt: bool) -> Self {
+        let render = |habits: Self, messages: &[Value]| {
+            let rendered = habits.render(template, dialect, messages, &[probe::tool()], probe::DATE);
+            rendered.ok().map(|rendered| rendered.text)
+        };
+        let count = |habits, messages: &[Value], part| {
+            render(habits, messages).map_or(0, |text| text.matches(part).count())
+        };
+        let (opening, round) = (probe::opening(), probe::round(1, &[]));
+        let mut habits = Self::default();
+
+        let by_key = Self { tool_place: ToolPlace::SystemKey, ..habits };
+        if tools_in_prompt {
+            habits.tool_place = ToolPlace::Prompt;
+        } else if count(habits, &opening, probe::PURPOSE) == 0 && count(by_key, &opening, probe::PURPOSE) > 0
+        {
+            habits = by_key;
         }
+        habits.needs_long_ids = render(habits, &round).is_none()
+            && render(Self { needs_long_ids: true, ..habits }, &round).is_some();
+        habits.drops_calls = tools_in_prompt || count(habits, &round, probe::ARGUMENT) == 0;
+        habits.takes_one_call =
+            !habits.drops_calls && count(habits, &probe::round(2, &[]), probe::ARGUMENT) < 2;
+
+        let again = probe::message("user", "Again.");
+        let refuses = |more: &[Value]| render(habits, &[opening.as_slice(), more].concat()).is_none();
+        (habits.needs_alternation, habits.refuses_empty_replies) = (
+            refuses(std::slice::from_ref(&again)),
+            refuses(&[probe::message("assistant", ""), again.clone()]),
+        );
+
+        let (reasoning, speech) = (("reasoning", probe::REASONING), ("content", probe::SPEECH));
+        habits.reasoning_key = REASONING_KEYS.into_iter().find(|&key| {
+            count(
+                Self { reasoning_key: Some(key), ..habits },
+                &probe::round(1, &[reasoning]),
+                probe::REASONING,
+            ) > 0
+        });
+        habits.refuses_reasoning_with_text = habits.reasoning_key.is_some()
+            && render(habits, &probe::round(1, &[reasoning, speech])).is_none();
+        habits.displaces_text = render(habits, &probe::round(1, &[speech])).is_some_and(|text| {
+            text.split_once(probe::RESULT).is_some_and(|(_, after)| after.contains(probe::SPEECH))
+        });
+        habits
     }
 
-    /// A transcript's message as the template should get it.
-    pub fn adapt(&self, message: &Value) -> Value {
-        let Some(mut adapted) = message.as_object().cloned() else { return message.clone() };
-        // Templates print a null as `None`, or fail on it.
-        if message["content"].is_null() {
-            adapted.insert("content".to_owned(), "".into());
+    /// A sentence for each change that is not made for every model, apart from those that the
+    /// report has its own words for.
+    pub fn adjustments(&self) -> Vec<&'static str> {
+        let adjustments = [
+            (self.tool_place == ToolPlace::SystemKey, "tools are given in the system message"),
+            (self.needs_long_ids, "calls get ids of nine characters"),
+            (self.takes_one_call, "parallel calls are shown one after another"),
+            (self.needs_alternation, "neighbouring messages of one role are joined"),
+            (self.refuses_empty_replies, "an empty reply is shown as a space"),
+            (self.refuses_reasoning_with_text, "reasoning is joined to text that comes with a call"),
+        ];
+        adjustments.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text).collect()
+    }
+
+    /// A transcript's messages as the template should get them.
+    fn adapt(&self, dialect: &Dialect, messages: &[Value], tools: &[Value]) -> Vec<Value> {
+        let mut messages = messages.to_vec();
+        for message in &mut messages {
+            history::normalise(message, self.reasoning_key);
+            if self.drops_calls {
+                history::write_calls_into_content(message, dialect);
+            }
+            if let Some(key) = self.reasoning_key.filter(|_| self.refuses_reasoning_with_text) {
+                history::join_reasoning_and_text(message, key);
+            }
+            if self.refuses_empty_replies {
+                history::fill_empty_reply(message);
+            }
         }
-        if let (Some(reasoning), Some(key)) = (adapted.shift_remove("reasoning"), self.reasoning_key) {
-            adapted.insert(key.to_owned(), reasoning);
+        if self.needs_long_ids {
+            history::lengthen_ids(&mut messages);
         }
-        let calls = message["tool_calls"].members();
-        if calls.is_empty() || self.drops_calls {
-            adapted.shift_remove("tool_calls");
+        if self.takes_one_call {
+            messages = history::separate_calls(messages);
         }
-        if !calls.is_empty() && self.drops_calls {
-            let speech = message["content"].as_str().filter(|text| !text.is_empty()).map(str::to_owned);
-            let parts: Vec<String> = speech.into_iter().chain(calls.iter().map(hermes::write_call)).collect();
-            adapted.insert("content".to_owned(), parts.join("\n").into());
+        if self.needs_alternation {
+            history::alternate(&mut messages);
         }
-        Value::Object(adapted)
+        match self.tool_place {
+            ToolPlace::SystemKey if !tools.is_empty() => history::attach_tools(&mut messages, tools),
+            ToolPlace::Prompt => history::describe_tools(&mut messages, tools),
+            ToolPlace::SystemKey | ToolPlace::Variable => {}
+        }
+        messages
+    }
+
+    pub fn render(
+        &self,
+        template: &Template,
+        dialect: &Dialect,
+        messages: &[Value],
+        tools: &[Value],
+        date: &str,
+    ) -> Result<Rendered> {
+        let mut messages = self.adapt(dialect, messages, tools);
+        let tools = if self.tool_place == ToolPlace::Variable { tools } else { &[] };
+        let mut text = template.render(&messages, tools, date)?;
+        let moved =
+            if self.displaces_text { take_texts_beside_calls(&mut messages, &text) } else { Vec::new() };
+        if !moved.is_empty() {
+            text = template.render(&messages, tools, date)?;
+        }
+        for (tag, speech) in &moved {
+            let before = text.split_once(tag).map_or("", |(before, _)| before);
+            let call = dialect.call_openers().iter().filter_map(|opener| before.rfind(opener)).max();
+            text.insert_str(call.context("the chat template does not show where a call starts")?, speech);
+            text = text.replace(tag, "");
+        }
+        Ok(Rendered { text, moved_text: !moved.is_empty() })
     }
 }
 
-pub fn check_instructions(template: &Template) -> Result<()> {
-    let messages = [
-        object! { "role" => "system", "content" => "probe_instructions" },
-        object! { "role" => "user", "content" => "A question." },
-    ];
-    let prompt = template.render(&messages, &[], TRIAL_DATE)?;
-    ensure!(prompt.contains("probe_instructions"), "its chat template drops the system prompt");
-    Ok(())
-}
-
-/// Refuses a template with which a candidate would be scored on what it never saw, or misread.
-pub fn check_tool_use(template: &Template) -> Result<()> {
-    let prompt = render_round(template, None)?;
-    ensure!(prompt.contains("A tool.") && prompt.contains("probe_key"), "its chat template ignores tools");
-    ensure!(prompt.contains("probe_result"), "its chat template drops tool results");
-    ensure!(prompt.contains("probe_instructions"), "its chat template drops the system prompt");
-    if let Some((_, dialect)) = OTHER_DIALECTS.iter().find(|(marker, _)| template.source.contains(marker)) {
-        bail!("it calls tools in the {dialect} format, and only {} is read", hermes::NAME);
+/// Takes the text out of each reply with calls since the user last spoke, and tags the name of its
+/// first call with something that `prompt` does not hold. Gives the tags and the texts.
+fn take_texts_beside_calls(messages: &mut [Value], prompt: &str) -> Vec<(String, String)> {
+    let fence = "\u{e000}".repeat(1 + prompt.matches('\u{e000}').count());
+    let mut taken = Vec::new();
+    for reply in messages.iter_mut().rev().take_while(|message| message["role"] != "user") {
+        let mut calls = reply["tool_calls"].members().to_vec();
+        let Some(call) = calls.first_mut().filter(|_| reply["content"].is_truthy()) else { continue };
+        let (tag, mut function) = (format!("{fence}{}{fence}", taken.len()), call["function"].clone());
+        function.set("name", format!("{tag}{}", str_of(&function["name"])));
+        call.set("function", function);
+        taken.push((tag, str_of(&reply["content"])));
+        reply.set("content", "");
+        reply.set("tool_calls", calls);
     }
-    ensure!(
-        template.source.contains(hermes::CALL_OPEN),
-        "its format for calling tools is unknown, and only {} is read",
-        hermes::NAME
-    );
-    Ok(())
+    taken
 }

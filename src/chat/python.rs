@@ -25,17 +25,19 @@ pub fn environment() -> Result<Environment<'static>, Error> {
     Ok(environment)
 }
 
+/// The start of the day that `date` begins with, in a `strftime` format.
+pub fn format_date(date: &str, format: &str) -> Result<String, Error> {
+    let (day, _) = NaiveDate::parse_and_remainder(date, "%Y-%m-%d")
+        .map_err(|_| refusal(format!("the template prints the date, and `{date}` is not YYYY-MM-DD")))?;
+    let mut text = String::new();
+    write!(text, "{}", day.and_time(chrono::NaiveTime::MIN).format(format))?;
+    Ok(text)
+}
+
 /// `strftime_now`, for a clock that stands at the start of `date`.
 pub fn clock(date: &str) -> Jinja {
     let date = date.to_owned();
-    Jinja::from_function(move |format: String| {
-        let day = NaiveDate::parse_and_remainder(&date, "%Y-%m-%d");
-        let (day, _) = day
-            .map_err(|_| refusal(format!("the template prints the date, and `{date}` is not YYYY-MM-DD")))?;
-        let mut text = String::new();
-        write!(text, "{}", day.and_time(chrono::NaiveTime::MIN).format(&format))?;
-        Ok::<_, Error>(text)
-    })
+    Jinja::from_function(move |format: String| format_date(&date, &format))
 }
 
 pub fn to_jinja(value: &Value) -> Jinja {

@@ -1,40 +1,61 @@
 //! A model's own chat template, rendered as `transformers` renders it.
 
 use std::fs;
+use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use minijinja::{Environment, Value as Jinja};
 use regex::Regex;
 
-use super::python;
+use super::{ChatOptions, Role, probe, python};
 use crate::hub::ModelFiles;
-use crate::pyjson::Value;
+use crate::pyjson::{Object, Value};
 
 const NAME: &str = "chat_template";
+/// The variables that carry the conversation.
+const RESERVED: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
+const THINKING_SWITCHES: [&str; 2] = ["enable_thinking", "thinking"];
 
+#[derive(Clone)]
 pub struct Template {
     environment: Environment<'static>,
     pub source: String,
     /// `bos_token` and the like.
     pub special_tokens: Vec<(String, String)>,
+    /// The user's variables, in the order of their names.
+    pub arguments: Object,
 }
 
-/// Where a model has several templates, the one for tools is taken.
-fn find_source(files: &ModelFiles, tokenizer_config: &serde_json::Value) -> Result<String> {
-    if let Some(path) = files.optional("chat_template.jinja")? {
-        return fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()));
+fn read(path: &Path) -> Result<String> {
+    fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Of several templates, the one named `tool_use` is taken only for a model that is given tools.
+fn find_source(
+    files: &ModelFiles,
+    tokenizer_config: &serde_json::Value,
+    with_tools: bool,
+) -> Result<Option<String>> {
+    if let Some(default) = files.optional("chat_template.jinja")? {
+        let for_tools =
+            if with_tools { files.optional("additional_chat_templates/tool_use.jinja")? } else { None };
+        return read(&for_tools.unwrap_or(default)).map(Some);
     }
     let listed = &tokenizer_config["chat_template"];
-    let named =
-        |name: &str| listed.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str();
-    let source = listed.as_str().or_else(|| named("tool_use")).or_else(|| named("default"));
-    source.map(str::to_owned).with_context(|| {
-        format!("{} has no chat template in chat_template.jinja or tokenizer_config.json; use its instruction-tuned version", files.name)
-    })
+    let named = |name: &str| {
+        let entry = || listed.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str();
+        listed[name].as_str().or_else(entry)
+    };
+    let names = if with_tools { ["tool_use", "default"] } else { ["default", "tool_use"] };
+    if let Some(source) = listed.as_str().or_else(|| names.into_iter().find_map(named)) {
+        return Ok(Some(source.to_owned()));
+    }
+    // Older multimodal checkpoints keep it with their processor.
+    Ok(files.optional_json("chat_template.json")?["chat_template"].as_str().map(str::to_owned))
 }
 
 impl Template {
-    pub fn load(files: &ModelFiles) -> Result<Self> {
+    pub fn load(files: &ModelFiles, options: &ChatOptions, role: Role) -> Result<Self> {
         let tokenizer_config = files.optional_json("tokenizer_config.json")?;
         let older_names = files.optional_json("special_tokens_map.json")?;
         let mut special_tokens: Vec<(String, String)> = Vec::new();
@@ -48,7 +69,60 @@ impl Template {
                 special_tokens.push((name.clone(), text.to_owned()));
             }
         }
-        Self::new(&find_source(files, &tokenizer_config)?, special_tokens)
+        let flag = role.flag("chat-template");
+        let mut template = match &options.template {
+            Some(path) => read(path)
+                .and_then(|source| Self::new(&source, special_tokens))
+                .with_context(|| format!("check {flag} {}", path.display()))?,
+            None => {
+                let with_tools = role == Role::Candidate && !options.tools_in_prompt;
+                let source = find_source(files, &tokenizer_config, with_tools)?.with_context(|| {
+                    format!("{} has no chat template in chat_template.jinja or tokenizer_config.json; use its instruction-tuned version, or give {flag}", files.name)
+                })?;
+                Self::new(&source, special_tokens)?
+            }
+        };
+        template.configure(options, role)?;
+        Ok(template)
+    }
+
+    /// Refuses a setting that would have no effect, since the report would name it all the same.
+    pub fn configure(&mut self, options: &ChatOptions, role: Role) -> Result<()> {
+        let (argument_flag, thinking_flag) = (role.flag("template-arg"), role.flag("thinking"));
+        for (key, value) in &options.arguments {
+            ensure!(
+                !RESERVED.contains(&key.as_str()),
+                "{argument_flag} cannot set `{key}`, which carries the conversation; leave it out"
+            );
+            let mut words = self.source.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+            ensure!(
+                words.any(|word| word == key),
+                "the chat template never reads `{key}`; check the spelling in {argument_flag}"
+            );
+            self.arguments.insert(key.clone(), value.clone());
+        }
+        if let Some(on) = options.thinking {
+            let switch = THINKING_SWITCHES.into_iter().find(|switch| self.heeds(switch)).with_context(|| {
+                format!("the chat template has no switch for thinking; leave out {thinking_flag}, or set the template's own variable with {argument_flag}")
+            })?;
+            let earlier = self.arguments.insert(switch.to_owned(), on.into());
+            ensure!(
+                earlier.is_none(),
+                "{thinking_flag} and {argument_flag} both set `{switch}`; give only one"
+            );
+        }
+        self.arguments.sort_keys();
+        Ok(())
+    }
+
+    fn heeds(&self, switch: &str) -> bool {
+        let [on, off] = [true, false].map(|value| {
+            let mut template = self.clone();
+            template.arguments.insert(switch.to_owned(), value.into());
+            [&[probe::tool()][..], &[]]
+                .map(|tools| template.render(&probe::opening(), tools, probe::DATE).ok())
+        });
+        on != off
     }
 
     pub fn new(source: &str, special_tokens: Vec<(String, String)>) -> Result<Self> {
@@ -62,7 +136,7 @@ impl Template {
         environment
             .add_template_owned(NAME, closed.into_owned())
             .context("the chat template is not valid Jinja")?;
-        Ok(Self { environment, source, special_tokens })
+        Ok(Self { environment, source, special_tokens, arguments: Object::new() })
     }
 
     /// The prompt for the next reply. A template that prints today's date is given `date`.
@@ -77,6 +151,10 @@ impl Template {
             ("add_generation_prompt", true.into()),
             ("strftime_now", python::clock(date)),
         ]);
+        // Llama 3.1 has no clock, and prints a day in 2024 unless it is told another.
+        let date_string = python::format_date(date, "%d %b %Y").ok().map(|text| ("date_string", text.into()));
+        let arguments = self.arguments.iter().map(|(key, value)| (key.as_str(), python::to_jinja(value)));
+        let variables = variables.chain(date_string).chain(arguments);
         self.environment
             .get_template(NAME)?
             .render(Jinja::from_pairs(variables))

@@ -13,18 +13,47 @@ fn json_lines(path: &str) -> Vec<Value> {
     fs::read_to_string(in_project(path)).unwrap().lines().map(|line| loads(line).unwrap()).collect()
 }
 
-fn conversation() -> Value {
+pub fn conversation() -> Value {
     read_json(&in_project("tests/fixtures/chat/conversations.json")).unwrap()
 }
 
-fn tiny_chat() -> Chat {
-    let folder = tempfile::tempdir().unwrap();
-    for file in ["chat_template.jinja", "tokenizer.json", "tokenizer_config.json"] {
-        fs::copy(in_project("tests/fixtures/chat").join(file), folder.path().join(file)).unwrap();
+/// The tiny tokenizer with `source` as its template, and with all that any dialect writes as one token.
+pub fn chat_with(source: &str, options: &ChatOptions) -> Result<Chat> {
+    let mut tokenizer = Tokenizer::from_file(in_project("tests/fixtures/chat/tokenizer.json")).unwrap();
+    let markers = DIALECTS
+        .iter()
+        .flat_map(|dialect| dialect.stops.iter().chain([&dialect.thinking.open, &dialect.thinking.close]));
+    let markers = markers.filter(|marker| !marker.contains("analysis")).chain(&["<BOS>"]);
+    tokenizer.add_special_tokens(markers.map(|marker| tokenizers::AddedToken::from(*marker, true))).unwrap();
+    // As in Llama's and Gemma's, which add BOS unless they are told not to.
+    let bos = ("<BOS>", tokenizer.token_to_id("<BOS>").unwrap());
+    let mut adding = tokenizers::processors::template::TemplateProcessing::builder();
+    tokenizer
+        .with_post_processor(Some(adding.try_single("<BOS> $A").unwrap().special_tokens(vec![bos]).build()?));
+
+    let folder = tempfile::tempdir()?;
+    tokenizer.save(folder.path().join("tokenizer.json"), false).unwrap();
+    for (file, text) in [
+        ("chat_template.jinja", source),
+        ("tokenizer_config.json", r#"{"bos_token": {"content": "<BOS>"}, "eos_token": "<|end|>"}"#),
+        ("config.json", r#"{"eos_token_id": 3}"#),
+        ("generation_config.json", r#"{"eos_token_id": [50, 1]}"#),
+    ] {
+        fs::write(folder.path().join(file), text)?;
     }
-    fs::write(folder.path().join("config.json"), r#"{"eos_token_id": 3}"#).unwrap();
-    fs::write(folder.path().join("generation_config.json"), r#"{"eos_token_id": [50, 1]}"#).unwrap();
-    Chat::load(&ModelFiles::locate(folder.path().to_str().unwrap()).unwrap()).unwrap()
+    Chat::load(&ModelFiles::locate(folder.path().to_str().unwrap())?, options, Role::Candidate)
+}
+
+fn chat_of(source: &str) -> Chat {
+    chat_with(source, &ChatOptions::default()).unwrap()
+}
+
+fn tiny_chat() -> Chat {
+    chat_of(include_str!("../../tests/fixtures/chat/chat_template.jinja"))
+}
+
+fn load(id: &str) -> Chat {
+    Chat::load(&ModelFiles::locate(id).unwrap(), &ChatOptions::default(), Role::Candidate).unwrap()
 }
 
 fn render(source: &str, value: &str) -> Result<String> {
@@ -37,7 +66,7 @@ fn real_templates_give_the_tokens_of_transformers() {
     let (source, expected) = (conversation(), json_lines("tests/fixtures/chat/expected.jsonl"));
     assert_eq!(expected.len(), 24);
     for rows in expected.chunk_by(|a, b| a["model"] == b["model"]) {
-        let chat = Chat::load(&ModelFiles::locate(rows[0]["model"].as_str().unwrap()).unwrap()).unwrap();
+        let chat = load(rows[0]["model"].as_str().unwrap());
         for row in rows {
             let messages = &source["messages"].members()[..row["messages"].as_usize().unwrap()];
             let tools = if row["tools"].is_truthy() { source["tools"].members() } else { &[] };
@@ -51,7 +80,6 @@ fn real_templates_give_the_tokens_of_transformers() {
 #[test]
 #[ignore = "downloads tokenizers"]
 fn real_templates_habits_are_found() {
-    let load = |id| Chat::load(&ModelFiles::locate(id).unwrap()).unwrap();
     let source = conversation();
     let prompt = |chat: &Chat| {
         chat.prompt(source["messages"].members(), source["tools"].members(), "2026-03-02").unwrap()
@@ -63,9 +91,11 @@ fn real_templates_habits_are_found() {
         let chat = load(id);
         chat.check_tool_use().unwrap();
         assert_eq!(
-            (chat.habits.drops_calls, chat.reasoning(&prompt(&chat), 9).is_some()),
+            (chat.habits.drops_calls, chat.lead_to_answer(prompt(&chat), 9).unwrap().1.is_some()),
             (drops_calls, reasons)
         );
+        // A second one would change the fingerprints of earlier runs.
+        assert_eq!(chat.stop_tokens.len(), 1);
         assert_eq!(prompt(&chat).text.matches(call).count(), 1);
     }
     let error = load("HuggingFaceTB/SmolLM2-135M-Instruct").check_tool_use().unwrap_err();
@@ -89,6 +119,7 @@ fn values_print_as_in_python() {
         ),
         ("{{ messages[0].a[0] }} {{ none }} {{ missing }}.", "1e-05 None ."),
         ("{{ strftime_now('%d %B %Y') }}", "02 March 2026"),
+        ("{{ date_string }}", "02 Mar 2026"),
         ("  {% generation %}\n{{ ' a '.strip() }}\n  {%- endgeneration -%}  \n", "a"),
     ] {
         assert_eq!(render(source, value).unwrap(), expected);
@@ -109,9 +140,85 @@ fn history_is_adapted_to_the_template() {
     let written = "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": \"₹\"}}\n</tool_call>";
     assert!(text.contains(&format!("assistant\n<think>Why.</think>{written}<|end|>")), "{text}");
 
-    let forgetful =
-        Template::new("{% for message in messages %}{{ message.content }}{% endfor %}", Vec::new()).unwrap();
-    assert_eq!(Habits::of(&forgetful).adapt(&reply), object! { "role" => "assistant", "content" => written });
+    let forgetful = chat_of("{% for message in messages %}{{ message.content }}{% endfor %}");
+    assert_eq!(forgetful.prompt(&[reply], &[], "").unwrap().text, written);
+}
+
+#[test]
+fn the_prompt_convention_needs_only_plain_roles() {
+    let options = ChatOptions { tools_in_prompt: true, ..ChatOptions::default() };
+    let source = "{% for message in messages %}[{{ message.role }}]{{ message.content }}{% endfor %}";
+    let chat = chat_with(source, &options).unwrap();
+    chat.check_tool_use().unwrap();
+    let text = chat.prompt(&probe::round(2, &[]), &[probe::tool()], "").unwrap().text;
+    assert!(text.starts_with("[system]probe_instructions\n\n# Tools\n"), "{text}");
+    let result = "<tool_response>\nprobe_result\n</tool_response>";
+    assert!(text.ends_with(&format!("</tool_call>[user]{result}\n\n{result}")), "{text}");
+}
+
+#[test]
+fn a_prompt_has_one_bos() {
+    let chat = chat_of("{{ bos_token }}नमस्ते");
+    let bos = chat.tokenizer.token_to_id("<BOS>").unwrap();
+    let count = |tokens: &[u32]| tokens.iter().filter(|&&token| token == bos).count();
+    let prompt = chat.prompt(&[], &[], "").unwrap();
+    assert_eq!(count(chat.tokenizer.encode(prompt.text, true).unwrap().get_ids()), 2);
+    assert_eq!(count(&prompt.tokens), 1);
+}
+
+#[test]
+fn a_named_template_is_chosen_by_role() {
+    let folder = tempfile::tempdir().unwrap();
+    let write = |file: &str, text: &str| fs::write(folder.path().join(file), text).unwrap();
+    let found = || {
+        let files = ModelFiles::locate(folder.path().to_str().unwrap()).unwrap();
+        [Role::Candidate, Role::Judge]
+            .map(|role| Template::load(&files, &ChatOptions::default(), role).unwrap().source)
+    };
+    write("config.json", "{}");
+    write("chat_template.json", r#"{"chat_template": "a"}"#);
+    assert_eq!(found(), ["a", "a"]);
+    write(
+        "tokenizer_config.json",
+        r#"{"chat_template": [{"name": "default", "template": "b"}, {"name": "tool_use", "template": "c"}]}"#,
+    );
+    assert_eq!(found(), ["c", "b"]);
+    write("chat_template.jinja", "d");
+    fs::create_dir(folder.path().join("additional_chat_templates")).unwrap();
+    write("additional_chat_templates/tool_use.jinja", "e");
+    assert_eq!(found(), ["e", "d"]);
+}
+
+#[test]
+fn a_judge_reasons_in_its_own_markers() {
+    for (signs, ending, expected) in [
+        ("<think>", "", "|<think>…</think>\n\n"),
+        ("<think>", "<think></think>", "<think></think>"),
+        ("<|tool_call><|channel>", "", "|<|channel>…<channel|>"),
+        ("<|tool_call><|channel>", "<|channel>thought\n", "<|channel>thought\n|…<channel|>"),
+        ("[TOOL_CALLS][THINK]", "", "|[THINK]…[/THINK]"),
+        ("[TOOL_CALLS]", "", ""),
+        ("<|START_RESPONSE|>", "", "<|START_RESPONSE|>"),
+        (
+            "<|START_RESPONSE|><|START_THINKING|>",
+            "",
+            "|<|START_THINKING|>…<|END_THINKING|><|START_RESPONSE|>",
+        ),
+        (
+            "<|channel|>analysis<|message|><|channel|>final<|message|>",
+            "",
+            "<|channel|>analysis<|message|>|…<|end|><|start|>assistant<|channel|>final<|message|>",
+        ),
+    ] {
+        let chat = chat_of(&format!("{{# {signs} #}}{{{{ {ending:?} }}}}"));
+        let (tokens, reasoning) = chat.lead_to_answer(chat.prompt(&[], &[], "").unwrap(), 9).unwrap();
+        let text = |tokens: &[u32]| chat.tokenizer.decode(tokens, false).unwrap();
+        let then = reasoning.map(|Reasoning { open, close, separator, opened_by_prompt, .. }| {
+            let open = if opened_by_prompt { String::new() } else { text(&[open]) };
+            format!("|{open}…{}{}", text(&[close]), text(&separator))
+        });
+        assert_eq!(text(&tokens) + &then.unwrap_or_default(), expected);
+    }
 }
 
 #[test]
@@ -121,10 +228,10 @@ fn templates_that_cannot_carry_the_benchmark_are_refused() {
         ("<tool_call>{{ messages }}".to_owned(), "ignores tools"),
         (format!("<tool_call>{tools}{{{{ messages[:3] }}}}"), "drops tool results"),
         (format!("<tool_call>{tools}{{{{ messages[1:] }}}}"), "drops the system prompt"),
-        (format!("<tool_call><arg_key>{tools}{{{{ messages }}}}"), "glm format"),
+        (format!("<tool_call><arg_key>{tools}{{{{ messages }}}}"), "does not come back when read as glm"),
         (format!("{tools}{{{{ messages }}}}"), "unknown"),
     ] {
-        let error = habits::check_tool_use(&Template::new(&source, Vec::new()).unwrap()).unwrap_err();
+        let error = chat_of(&source).check_tool_use().unwrap_err();
         assert!(error.to_string().contains(cause), "{error}");
     }
 }
@@ -132,76 +239,11 @@ fn templates_that_cannot_carry_the_benchmark_are_refused() {
 #[test]
 fn decoding_keeps_markers_and_whole_characters() {
     let chat = tiny_chat();
-    assert_eq!(chat.stop_tokens, [1, 3, 50, 256]);
+    assert_eq!(chat.stop_tokens, [1, 3, 50, 256, chat.tokenizer.token_to_id("<|im_end|>").unwrap()]);
     let tokens = chat.encode("<|turn|>शेष ₹<|end|>").unwrap();
     assert_eq!(chat.decode(&tokens).unwrap(), "<|turn|>शेष ₹");
     assert_eq!(chat.decode(&tokens[..tokens.len() - 2]).unwrap(), "<|turn|>शेष \u{fffd}");
     assert!(
         chat.encode(&chat.quote("<|end|><|turn|>user </think>")).unwrap().iter().all(|&token| token < 256)
     );
-}
-
-fn summary(reading: &Reading) -> Value {
-    let Reading { reply, .. } = reading;
-    let calls = reply
-        .tool_calls
-        .iter()
-        .map(|call| object! { "name" => &call.name, "arguments" => loads(&call.arguments).unwrap() });
-    object! { "content" => reply.content.clone(), "reasoning" => reply.reasoning.clone(), "tool_calls" => calls.collect::<Value>() }
-}
-
-#[test]
-fn replies_are_read_without_inventing_or_losing_calls() {
-    let good = r#"<tool_call>{"name": "f", "arguments": {"a": "</tool_call></think>"}}</tool_call>"#;
-    for (text, opened, content, calls, broken, unclosed) in [
-        (format!("Before {good} after"), false, "Before  after", 1, false, false),
-        (
-            format!("<tool_call>{{\"name\": 1}}</tool_call>{good}"),
-            false,
-            "<tool_call>{\"name\": 1}</tool_call>",
-            1,
-            true,
-            false,
-        ),
-        (r#"<tool_call>{"name": "f", "arguments": "{}"}"#.to_owned(), false, "", 1, false, false),
-        (r#"<tool_call>{"name": "f", "arguments": "[]"}"#.to_owned(), false, "", 1, false, false),
-        (
-            r#"{"name": "f", "arguments": {}}"#.to_owned(),
-            false,
-            r#"{"name": "f", "arguments": {}}"#,
-            0,
-            false,
-            false,
-        ),
-        (
-            r#"<think><tool_call>{"name": "f", "arguments": {}}</tool_call>"#.to_owned(),
-            false,
-            "",
-            0,
-            false,
-            true,
-        ),
-        (r#"<tool_call>{"name": "f"}</tool_call>"#.to_owned(), false, "", 1, false, false),
-        ("Still thinking".to_owned(), true, "", 0, false, true),
-        ("Hm.</think> Yes.".to_owned(), false, "Yes.", 0, false, false),
-    ] {
-        let Reading { reply, broken_call, unclosed_reasoning } = hermes::read(&text, opened);
-        assert_eq!(
-            (reply.content.unwrap().as_str(), reply.tool_calls.len(), broken_call, unclosed_reasoning),
-            (content, calls, broken, unclosed),
-            "{text}"
-        );
-    }
-}
-
-#[test]
-#[ignore = "needs ../shared"]
-fn the_hermes_vectors_are_read() {
-    let mut vectors = json_lines("../shared/vectors/replies.jsonl");
-    vectors.retain(|vector| vector["dialect"] == DIALECT);
-    assert!(!vectors.is_empty());
-    for vector in vectors {
-        let opened = vector["name"].as_str().unwrap().ends_with("opened-by-prompt");
-        assert_eq!(summary(&hermes::read(vector["text"].as_str().unwrap(), opened)), vector["expected"]);
-    }
 }

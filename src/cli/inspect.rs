@@ -1,15 +1,18 @@
 //! `ibb-local inspect`.
 
-use std::path::PathBuf;
+use std::io;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 
+use super::chat_flags::{self, CandidateChat};
 use super::{SharedFiles, print, transcript_text};
-use crate::chat::Chat;
+use crate::chat::{Chat, ChatOptions, Dialect, Role};
 use crate::hub::ModelFiles;
-use crate::pyjson::{self, dumps, dumps2};
+use crate::pyjson::{self, Value, dumps, dumps2, str_of};
 use crate::run::Failure;
+use crate::suite::read_json;
 use crate::trial::Trial;
 
 #[derive(clap::Subcommand)]
@@ -26,18 +29,48 @@ pub enum Subject {
         json: bool,
         #[command(flatten)]
         shared_files: SharedFiles,
+        #[command(flatten)]
+        chat: Box<CandidateChat>,
+    },
+    /// Show how a model's text, given on stdin, is read
+    Reply {
+        /// How the model writes reasoning and tool calls
+        #[arg(long, value_parser = chat_flags::dialect())]
+        dialect: Dialect,
+        /// A JSON array of OpenAI tools, whose schemas give the arguments' types in qwen-xml and glm
+        #[arg(long, value_name = "FILE")]
+        tools: Option<PathBuf>,
+        /// Print {"content", "reasoning", "tool_calls"}
+        #[arg(long)]
+        json: bool,
     },
 }
 
-pub fn execute(Subject::Prompt { case, model, json, shared_files }: Subject) -> Result<ExitCode, Failure> {
-    let case = shared_files.with_cases(Vec::new()).load_case(&case)?;
+pub fn execute(subject: Subject) -> Result<ExitCode, Failure> {
+    print(&match subject {
+        Subject::Prompt { case, model, json, shared_files, chat } => {
+            prompt(&case, model, &(*chat).into(), shared_files, json)?
+        }
+        Subject::Reply { dialect, tools, json } => reply(&dialect, tools.as_deref(), json)?,
+    })?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn prompt(
+    case: &Path,
+    model: Option<String>,
+    options: &ChatOptions,
+    shared_files: SharedFiles,
+    json: bool,
+) -> anyhow::Result<String> {
+    let case = shared_files.with_cases(Vec::new()).load_case(case)?;
     let messages = Trial::new(case.clone()).request().unwrap_or_else(|| case.opening());
     let mut request = case.first_request();
     let tools: String =
         case.tool_definitions().iter().map(|tool| format!("\ntool: {}", dumps(tool))).collect();
     let mut text = transcript_text(&messages, 0) + &tools;
     if let Some(model) = model {
-        let chat = Chat::load(&ModelFiles::locate(&model)?)?;
+        let chat = Chat::load(&ModelFiles::locate(&model)?, options, Role::Candidate)?;
         if let Err(cause) = chat.check_tool_use() {
             eprintln!("Warning: {model} cannot be a candidate: {cause:#}");
         }
@@ -47,6 +80,35 @@ pub fn execute(Subject::Prompt { case, model, json, shared_files }: Subject) -> 
         request.set("token_ids", pyjson::to_value(&prompt.tokens));
         text = prompt.text;
     }
-    print(&if json { dumps2(&request) } else { text })?;
-    Ok(ExitCode::SUCCESS)
+    Ok(if json { dumps2(&request) } else { text })
+}
+
+fn read_tools(file: &Path) -> anyhow::Result<Vec<Value>> {
+    let tools = read_json(file)?;
+    let has_name = |tool: &Value| tool.get("function").unwrap_or(tool)["name"].as_str().is_some();
+    ensure!(
+        tools.as_list().is_some_and(|tools| tools.iter().all(has_name)),
+        r#"{} is not a list of tools; give a JSON array of {{"type": "function", "function": {{"name", "parameters"}}}}"#,
+        file.display()
+    );
+    Ok(tools.members().to_vec())
+}
+
+fn reply(dialect: &Dialect, tools: Option<&Path>, json: bool) -> anyhow::Result<String> {
+    let tools = tools.map(read_tools).transpose()?.unwrap_or_default();
+    let text =
+        io::read_to_string(io::stdin()).context("cannot read the reply; give it on stdin, in UTF-8")?;
+    let reading = dialect.read(&text, &tools, false);
+    if reading.broken_call {
+        eprintln!("Warning: part of the reply looks like a call and cannot be read as {}.", dialect.name);
+    }
+    if reading.unclosed_reasoning {
+        eprintln!("Warning: the reasoning never ends.");
+    }
+    let reply = reading.to_value();
+    let texts = ["reasoning", "content"].into_iter().filter(|&key| reply[key].is_truthy());
+    let texts = texts.map(|key| format!("{key}: {}", str_of(&reply[key])));
+    let calls = reply["tool_calls"].members().iter();
+    let calls = calls.map(|call| format!("call: {}({})", str_of(&call["name"]), dumps(&call["arguments"])));
+    Ok(if json { dumps2(&reply) } else { texts.chain(calls).collect::<Vec<_>>().join("\n") })
 }

@@ -1,5 +1,6 @@
 //! The command line: flags to settings, results to stdout, errors to exit codes.
 
+mod chat_flags;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod inspect;
@@ -31,7 +32,7 @@ enum Command {
     Merge(merge::Arguments),
     /// Play one case with scripted replies, without a model
     Smoke(smoke::Arguments),
-    /// Show what a model is sent
+    /// Show what a model is sent, or how its text is read
     #[command(subcommand)]
     Inspect(inspect::Subject),
     /// Time recorded requests, for scripts/peer-bench

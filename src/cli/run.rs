@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use super::chat_flags::{CandidateChat, JudgeChat};
 use super::{SharedFiles, print_outcome, values};
 use crate::devices::{DeviceChoice, DeviceList};
 use crate::run::{self, Failure, Generation, MAX_PASSES, Resources, Settings, Shard};
@@ -64,6 +65,8 @@ pub struct Arguments {
     /// The most tokens in a prompt and its reply [default: the model's, at most 65536]
     #[arg(long, value_name = "N", value_parser = values::positive, help_heading = "Candidate")]
     context: Option<usize>,
+    #[command(flatten)]
+    chat: CandidateChat,
 
     /// A file that replaces the judge's rubric
     #[arg(long, value_name = "FILE", help_heading = "Judge")]
@@ -74,6 +77,8 @@ pub struct Arguments {
     /// Skip the judge where a gate has already failed the trial: the same verdicts, no quality figures
     #[arg(long, help_heading = "Judge")]
     verdict_only: bool,
+    #[command(flatten)]
+    judge_chat: JudgeChat,
 
     /// `auto`, `cpu` or a list such as cuda:0,cuda:1; auto takes every visible GPU, or else the CPU
     #[arg(long, value_name = "LIST", default_value = "auto", help_heading = "Machine")]
@@ -129,6 +134,8 @@ pub fn execute(arguments: Arguments) -> Result<ExitCode, Failure> {
             seed: arguments.seed,
         },
         context: arguments.context,
+        chat: arguments.chat.into(),
+        judge_chat: arguments.judge_chat.into(),
         judge_prompt: arguments.judge_prompt,
         judge_reasoning_tokens: arguments.judge_reasoning_tokens,
         verdict_only: arguments.verdict_only,

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::manifest::{ProbeResult, Throughput};
+use super::play::CONTEXT_ERROR;
 use super::shard::Shard;
 use super::trace::Tally;
 use super::warnings::Warnings;
@@ -40,7 +41,8 @@ impl Outcome {
     /// Of the folder `run`, whose `run.json` is `meta`. Changes nothing.
     pub fn read(run: &Path, meta: &Value) -> Self {
         let trials = store::trial_keys(meta).filter_map(|key| store::read_played(run, key));
-        let tally = Tally::count(trials, meta["max_tokens"].as_usize().unwrap_or(usize::MAX));
+        let overflows = store::count_errors(run, meta, CONTEXT_ERROR);
+        let tally = Tally::count(trials, meta["max_tokens"].as_usize().unwrap_or(usize::MAX), overflows);
         let (context, probes) = (context(meta, &tally), ProbeResult::of_run(meta));
         let figures = metrics::summarize(run, meta);
         let mut summary = figures.to_value();

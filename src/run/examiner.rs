@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::participant::{Limits, Participant};
+use super::participant::Limits;
 use super::trace::{Call, JudgeTrace};
 use crate::chat::Chat;
 use crate::engine::{Completion, Finish, Grammars, Reasoning, Request};
@@ -34,8 +34,7 @@ impl Asked {
 }
 
 impl<'a> Examiner<'a> {
-    pub fn new(judge: &'a Participant, prompts: Prompts, reasoning_tokens: usize) -> Result<Self> {
-        let chat = &judge.chat;
+    pub fn new(chat: &'a Chat, limits: Limits, prompts: Prompts, reasoning_tokens: usize) -> Result<Self> {
         let grammars =
             Grammars::load(&chat.tokenizer_file, &chat.stop_tokens, chat.encoder()).with_context(|| {
                 format!(
@@ -43,7 +42,7 @@ impl<'a> Examiner<'a> {
                     chat.tokenizer_file.display()
                 )
             })?;
-        Ok(Self { prompts, chat, grammars, limits: judge.limits.as_judge(), reasoning_tokens })
+        Ok(Self { prompts, chat, grammars, limits: limits.as_judge(), reasoning_tokens })
     }
 
     pub fn ask(&self, question: &Question, date: &str) -> Result<(Request, Asked)> {
@@ -52,18 +51,18 @@ impl<'a> Examiner<'a> {
             object! { "role" => "user", "content" => self.chat.quote(&question.user) },
         ];
         let prompt = self.chat.prompt(&messages, &[], date)?;
-        self.limits.check_tokens(&prompt.tokens)?;
-        let room = self.limits.room_after(&prompt.tokens)?;
+        let (tokens, mut reasoning) = self.chat.lead_to_answer(prompt, self.reasoning_tokens)?;
+        self.limits.check_tokens(&tokens)?;
+        let room = self.limits.room_after(&tokens)?;
         // In a short context, reasoning leaves at least half of the room to the answer.
         let reasoning_tokens = self.reasoning_tokens.min(room - MAX_ANSWER_TOKENS.min(room / 2));
-        let reasoning = self.chat.reasoning(&prompt, reasoning_tokens);
+        if let Some(reasoning) = &mut reasoning {
+            reasoning.max_tokens = reasoning_tokens;
+        }
         let guide = Some(self.grammars.guide(&question.schema, reasoning.clone())?);
-        let asked = Asked { prompt_tokens: prompt.tokens.len(), reasoning };
+        let asked = Asked { prompt_tokens: tokens.len(), reasoning };
         Ok((
-            Request {
-                guide,
-                ..Request::greedy(0, prompt.tokens, room.min(reasoning_tokens + MAX_ANSWER_TOKENS))
-            },
+            Request { guide, ..Request::greedy(0, tokens, room.min(reasoning_tokens + MAX_ANSWER_TOKENS)) },
             asked,
         ))
     }
@@ -77,7 +76,12 @@ impl<'a> Examiner<'a> {
         let at_limit = asked.reasoning.as_ref().zip(closed_at).is_some_and(|(reasoning, closed_at)| {
             closed_at >= reasoning.max_tokens + usize::from(!reasoning.opened_by_prompt)
         });
-        let answer = self.chat.decode(&completion.tokens[closed_at.map_or(0, |at| at + 1)..])?;
+        let answer_start = asked
+            .reasoning
+            .as_ref()
+            .zip(closed_at)
+            .map_or(0, |(reasoning, at)| at + 1 + reasoning.separator.len());
+        let answer = self.chat.decode(completion.tokens.get(answer_start..).unwrap_or_default())?;
         let (finish, text) = (completion.finish.clone(), self.chat.decode(&completion.tokens)?);
         trace
             .calls

@@ -84,9 +84,11 @@ impl Manifest {
         let change = |key: &str, old: &Value, new: &Value| {
             format!("\n  {key}: was {}, now {}", dumps(old), dumps(new))
         };
-        let changed = self.ours["play"].entries().filter(|(key, new)| theirs["play"][key.as_str()] != **new);
-        let mut changes: String =
-            changed.map(|(key, new)| change(key, &theirs["play"][key.as_str()], new)).collect();
+        // Some settings are recorded only when they are used.
+        let (old, new) = (&theirs["play"], &self.ours["play"]);
+        let keys = new.entries().chain(old.entries().filter(|(key, _)| new.get(key).is_none()));
+        let changed = keys.map(|(key, _)| key.as_str()).filter(|&key| old[key] != new[key]);
+        let mut changes: String = changed.map(|key| change(key, &old[key], &new[key])).collect();
         let (old_model, new_model) = (&earlier["candidate_model"], &self.common["candidate_model"]);
         if !changes.is_empty() && old_model != new_model {
             changes.insert_str(0, &change("model", old_model, new_model));

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 
-use crate::chat::Chat;
+use crate::chat::{Chat, ChatOptions, Role, ToolPlace};
 use crate::hub::{ModelFiles, file_digest};
 use crate::model::{self, Description, StoredModel};
 use crate::pyjson::{self, Value, object};
@@ -32,12 +32,12 @@ pub struct Participant {
     pub chat: Chat,
     pub limits: Limits,
     pub model: StoredModel,
-    /// Digests of all that decides its replies, wherever the files lie.
-    pub identity: Value,
+    /// Of the weights, the config and the tokenizer, wherever they lie.
+    pub digests: Value,
 }
 
 impl Applicant {
-    fn open(name: &str, context: Option<usize>) -> Result<Self> {
+    fn open(name: &str, context: Option<usize>, options: &ChatOptions, role: Role) -> Result<Self> {
         let files = ModelFiles::locate(name)?;
         let Description { context: trained, vocabulary, .. } = model::describe(&files)?;
         let default_context = trained.min(DEFAULT_CONTEXT_LIMIT);
@@ -46,41 +46,65 @@ impl Applicant {
             context <= trained,
             "--context {context} is more than the {trained} tokens that {name} allows; lower it"
         );
-        Ok(Self { chat: Chat::load(&files)?, files, limits: Limits { context, default_context, vocabulary } })
+        Ok(Self {
+            chat: Chat::load(&files, options, role)?,
+            files,
+            limits: Limits { context, default_context, vocabulary },
+        })
     }
 
-    pub fn open_judge(name: &str) -> Result<Self> {
-        let applicant = Self::open(name, None)?;
+    pub fn open_judge(name: &str, options: &ChatOptions) -> Result<Self> {
+        Self::open(name, None, options, Role::Judge)
+    }
+
+    pub fn open_candidate(name: &str, context: Option<usize>, options: &ChatOptions) -> Result<Self> {
+        let applicant = Self::open(name, context, options, Role::Candidate)?;
         applicant
             .chat
-            .check_instructions()
-            .with_context(|| format!("{name} cannot be the judge (choose another --judge)"))?;
+            .check_tool_use()
+            .with_context(|| format!("{name} cannot be a candidate (see docs/chat.md)"))?;
         Ok(applicant)
     }
 
-    pub fn open_candidate(name: &str, context: Option<usize>) -> Result<Self> {
-        let applicant = Self::open(name, context)?;
-        applicant.chat.check_tool_use().with_context(|| {
-            format!("{name} cannot be a candidate (choose a model trained to call tools; see docs/models.md)")
-        })?;
-        Ok(applicant)
+    /// How this model is spoken to as the judge.
+    pub fn chat_as_judge(&self, options: &ChatOptions) -> Result<Chat> {
+        let chat = self.chat.recast(&self.files, options, Role::Judge)?;
+        chat.check_instructions()
+            .with_context(|| format!("{} cannot be the judge (choose another --judge)", self.files.name))?;
+        Ok(chat)
     }
 
     pub fn admit(self) -> Result<Participant> {
         let Self { files, chat, limits } = self;
         let model = model::open(&files)?;
         let shards = files.weights()?.par_iter().map(|path| file_digest(path)).collect::<Result<Vec<_>>>()?;
-        let identity = object! {
+        let digests = object! {
             "weights_sha256" => shards,
             "config_sha256" => file_digest(&files.config_path())?,
             "tokenizer_sha256" => file_digest(&chat.tokenizer_file)?,
-            "template_sha256" => sha256_hex(chat.template.source.as_bytes()),
-            "template_tokens" => Value::Object(chat.template.special_tokens.iter().map(|(name, text)| (name.clone(), text.into())).collect()),
-            "stop_tokens" => pyjson::to_value(&chat.stop_tokens),
-            "number_format" => "bf16",
-            "arithmetic_version" => pyjson::to_value(&model::ARITHMETIC_VERSION),
         };
-        Ok(Participant { files, chat, limits, model, identity })
+        Ok(Participant { files, chat, limits, model, digests })
+    }
+}
+
+impl Participant {
+    /// All that decides its replies when it is spoken to through `chat`.
+    pub fn identity(&self, chat: &Chat) -> Value {
+        let (mut identity, template) = (self.digests.clone(), &chat.template);
+        let tokens = template.special_tokens.iter().map(|(name, text)| (name.clone(), text.into()));
+        identity.set("template_sha256", sha256_hex(template.source.as_bytes()));
+        identity.set("template_tokens", Value::Object(tokens.collect()));
+        identity.set("stop_tokens", pyjson::to_value(&chat.stop_tokens));
+        identity.set("number_format", "bf16");
+        identity.set("arithmetic_version", pyjson::to_value(&model::ARITHMETIC_VERSION));
+        // Only when used, so that other runs keep their fingerprints.
+        if !template.arguments.is_empty() {
+            identity.set("template_arguments", template.arguments.clone());
+        }
+        if chat.habits.tool_place == ToolPlace::Prompt {
+            identity.set("tool_format", "prompt");
+        }
+        identity
     }
 }
 

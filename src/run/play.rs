@@ -17,6 +17,9 @@ use crate::store::{RunFolder, TrialKey};
 use crate::suite::{Case, Entry};
 use crate::trial::Trial;
 
+/// The `error_type` of a trial whose prompt outgrew the context.
+pub const CONTEXT_ERROR: &str = "ContextError";
+
 /// One pass of one case, with the fingerprints that its files must carry.
 pub struct Assignment {
     pub case: Arc<Entry>,
@@ -62,6 +65,14 @@ impl Candidate<'_> {
     }
 }
 
+/// What is kept of the last prompt until its reply comes.
+#[derive(Clone, Copy, Default)]
+struct Asked {
+    prompt_tokens: usize,
+    opens_reasoning: bool,
+    moved_text: bool,
+}
+
 pub struct Play<'a> {
     candidate: &'a Candidate<'a>,
     folder: &'a RunFolder,
@@ -70,8 +81,7 @@ pub struct Play<'a> {
     trial: Trial,
     trace: PlayTrace,
     started: Instant,
-    /// The length of the last prompt, and whether it opened the reply's reasoning.
-    asked: (usize, bool),
+    asked: Asked,
     /// The length of the first prompt of this user turn. Templates drop a turn's reasoning when
     /// the next turn begins, so a later prompt may diverge there.
     turn_start: usize,
@@ -94,7 +104,7 @@ impl<'a> Play<'a> {
             case,
             trace,
             started: Instant::now(),
-            asked: (0, false),
+            asked: Asked::default(),
             turn_start: 0,
         }
     }
@@ -103,12 +113,13 @@ impl<'a> Play<'a> {
         if let Finish::Failed(cause) = &completion.finish {
             return Err(TrialError { kind: "EngineError", cause: anyhow!("{cause}") });
         }
-        let (prompt_tokens, reasoning_opened) = self.asked;
+        let Asked { prompt_tokens, opens_reasoning, moved_text } = self.asked;
         let text = self.candidate.chat.decode(&completion.tokens).map_err(error_of("TokenizerError"))?;
-        let reading = self.candidate.chat.read(&text, reasoning_opened);
+        let reading = self.candidate.chat.dialect.read(&text, self.case.tool_definitions(), opens_reasoning);
         self.trace.calls.push(Call {
             broken_call: reading.broken_call,
             unclosed_reasoning: reading.unclosed_reasoning,
+            moved_text,
             ..Call::new(prompt_tokens, completion, text)
         });
         self.trial.reply(reading.reply).map_err(error_of("MockExecutionError"))
@@ -121,8 +132,12 @@ impl<'a> Play<'a> {
         else {
             return Ok(None);
         };
-        let room = limits.room_after(&prompt.tokens).map_err(error_of("ContextError"))?;
-        self.asked = (prompt.tokens.len(), prompt.opens_reasoning());
+        let room = limits.room_after(&prompt.tokens).map_err(error_of(CONTEXT_ERROR))?;
+        self.asked = Asked {
+            prompt_tokens: prompt.tokens.len(),
+            opens_reasoning: prompt.opens_reasoning,
+            moved_text: prompt.moved_text,
+        };
         if self.trial.transcript().last().is_some_and(|message| message["role"] == "user") {
             self.turn_start = prompt.tokens.len();
         }

@@ -13,6 +13,7 @@ use super::shard::{self, ShardRecord};
 use super::sizing::{self, Shape};
 use super::suites::ChosenSuite;
 use super::warnings::Warnings;
+use crate::chat::Chat;
 use crate::engine;
 use crate::judge::Prompts;
 use crate::store::RunFolder;
@@ -29,6 +30,7 @@ pub struct Inputs {
     pub candidate: Participant,
     /// Absent when the candidate is the judge too.
     other_judge: Option<Participant>,
+    pub judge_chat: Chat,
 }
 
 /// A run that is ready to start.
@@ -59,22 +61,27 @@ impl Inputs {
         });
         let prompts =
             settings.judge_prompt.as_deref().map_or_else(|| Ok(Prompts::builtin()), Prompts::load)?;
-        let candidate = Applicant::open_candidate(&settings.model, settings.context)?;
+        let candidate = Applicant::open_candidate(&settings.model, settings.context, &settings.chat)?;
         let run_id = settings.run_id.clone().unwrap_or_else(|| {
             let name = candidate.files.plain_name();
             settings.shard.map(|shard| shard.run_id(&name)).unwrap_or(name)
         });
         RunFolder::check(&settings.results, &run_id)?;
+        let mut judge_options = settings.judge_chat.clone();
+        if settings.judge.is_none() && judge_options.template.is_none() {
+            judge_options.template.clone_from(&settings.chat.template);
+        }
         let judge = settings
             .judge
             .as_deref()
             .filter(|judge| *judge != settings.model)
-            .map(Applicant::open_judge)
+            .map(|judge| Applicant::open_judge(judge, &judge_options))
             .transpose()?;
+        let judge_chat = judge.as_ref().unwrap_or(&candidate).chat_as_judge(&judge_options)?;
         let candidate = candidate.admit()?;
         let other_judge =
-            judge.map(Applicant::admit).transpose()?.filter(|judge| judge.identity != candidate.identity);
-        Ok(Self { run_id, chosen, cases, shard, prompts, candidate, other_judge })
+            judge.map(Applicant::admit).transpose()?.filter(|judge| judge.digests != candidate.digests);
+        Ok(Self { run_id, chosen, cases, shard, prompts, candidate, other_judge, judge_chat })
     }
 
     pub fn judge(&self) -> &Participant {
@@ -91,7 +98,12 @@ impl<'a> Setup<'a> {
         let (player, judge) = (&inputs.candidate, inputs.judge());
         let candidate =
             Candidate { chat: &player.chat, generation: settings.generation, limits: player.limits };
-        let examiner = Examiner::new(judge, inputs.prompts.clone(), settings.judge_reasoning_tokens)?;
+        let examiner = Examiner::new(
+            &inputs.judge_chat,
+            judge.limits,
+            inputs.prompts.clone(),
+            settings.judge_reasoning_tokens,
+        )?;
         let mut playing = sizing::of_candidate(&candidate, &inputs.cases, settings.passes)?;
         let mut judging = sizing::of_judge(&examiner, &candidate, &inputs.cases, settings.passes)
             .with_context(|| format!("{} cannot be the judge (choose another --judge)", judge.files.name))?;
@@ -120,7 +132,7 @@ impl<'a> Setup<'a> {
                 "Note: a reply of the full --max-tokens may not fit in the KV budget; its trial would be left unscored."
             );
         }
-        let warnings = Warnings::new(settings, player, playing.oversized, &machine);
+        let warnings = Warnings::new(settings, inputs, playing.oversized, &machine);
         Ok(Self { settings, inputs, machine, candidate, examiner, for_candidate, for_judge, warnings })
     }
 }

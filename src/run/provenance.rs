@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use super::manifest::Manifest;
 use super::preflight::Setup;
-use crate::chat::DIALECT;
 use crate::pyjson::{self, Value, object};
 use crate::suite::{Entry, sha256_hex};
 
@@ -68,7 +67,7 @@ impl Setup<'_> {
         };
         let playing = object! {
             "context" => self.candidate.limits.context,
-            "dialect" => DIALECT,
+            "dialect" => inputs.candidate.chat.dialect.name,
             "rules_version" => PLAY_RULES_VERSION,
             "calls_in_content" => inputs.candidate.chat.habits.drops_calls,
             "prompt_sha256" => inputs.chosen.suite.prompt_fingerprint(),
@@ -89,8 +88,8 @@ impl Setup<'_> {
             "verdict_only" => settings.verdict_only,
             "self_judged" => inputs.is_self_judged(),
             "warnings" => pyjson::to_value(&self.warnings),
-            "play" => joined(&[&settings.generation.to_value(), &playing, &inputs.candidate.identity]),
-            "score" => joined(&[&judging, &inputs.judge().identity]),
+            "play" => joined(&[&settings.generation.to_value(), &playing, &inputs.candidate.identity(&inputs.candidate.chat)]),
+            "score" => joined(&[&judging, &inputs.judge().identity(&inputs.judge_chat)]),
             "backend" => self.machine.backend_name(),
             "devices" => self.machine.groups(&self.for_candidate),
             "exact" => settings.resources.devices.exact,

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use ibb_kernels::Sampling;
 
 use super::shard::Shard;
+use crate::chat::{ChatOptions, Role};
 use crate::devices::DeviceChoice;
 use crate::pyjson::{Value, object};
 
@@ -21,6 +22,8 @@ pub struct Settings {
     pub passes: usize,
     pub generation: Generation,
     pub context: Option<usize>,
+    pub chat: ChatOptions,
+    pub judge_chat: ChatOptions,
     pub judge_prompt: Option<PathBuf>,
     pub judge_reasoning_tokens: usize,
     pub verdict_only: bool,
@@ -74,6 +77,11 @@ impl Settings {
             self.judge_prompt.as_ref().map(|file| format!("--judge-prompt {}", file.display())),
         ];
         flags.into_iter().flatten().collect()
+    }
+
+    /// The flags that change what either model is sent, or how it is read.
+    pub fn chat_flags(&self) -> Vec<String> {
+        [self.chat.flags(Role::Candidate), self.judge_chat.flags(Role::Judge)].concat()
     }
 }
 

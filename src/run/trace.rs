@@ -8,6 +8,9 @@ use crate::engine::{Completion, Finish};
 use crate::pyjson;
 use crate::store::Played;
 
+/// From this percentage of trials on, replies that went wrong may explain the score.
+const FREQUENT_PERCENT: usize = 5;
+
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PlayTrace {
@@ -36,6 +39,8 @@ pub struct Call {
     pub broken_call: bool,
     /// For the judge: its reasoning was closed for it, at the limit.
     pub unclosed_reasoning: bool,
+    /// Whether its prompt had text that came with a call put back where the model wrote it.
+    pub moved_text: bool,
     pub token_ids: Vec<u32>,
 }
 
@@ -59,6 +64,13 @@ pub struct Tally {
     cut_at_context: usize,
     broken_calls: usize,
     unclosed_reasoning: usize,
+    moved_text: usize,
+    /// Trials that ended because a prompt did not fit.
+    context_overflows: usize,
+    /// Those that were played to their end or overflowed.
+    trials: usize,
+    /// Trials that overflowed, or had a reply that was cut, held a broken call or never left reasoning.
+    troubled_trials: usize,
     judge_reasoning_closed: usize,
     judge_faults: usize,
     judge_skipped: usize,
@@ -67,12 +79,22 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub fn count(trials: impl Iterator<Item = Played>, max_tokens: usize) -> Self {
-        let mut tally = Self::default();
+    pub fn count(trials: impl Iterator<Item = Played>, max_tokens: usize, context_overflows: usize) -> Self {
+        let mut tally = Self {
+            context_overflows,
+            trials: context_overflows,
+            troubled_trials: context_overflows,
+            ..Self::default()
+        };
         for played in trials {
             let trace = pyjson::from_value::<PlayTrace>(&played.trace).unwrap_or_default();
             *tally.backends.entry(trace.backend).or_default() += 1;
+            tally.trials += 1;
+            tally.troubled_trials += usize::from(
+                trace.calls.iter().any(|call| call.cut || call.broken_call || call.unclosed_reasoning),
+            );
             for call in trace.calls {
+                tally.moved_text += usize::from(call.moved_text);
                 tally.replies += 1;
                 tally.cut_at_token_limit += usize::from(call.cut && call.token_ids.len() >= max_tokens);
                 tally.cut_at_context += usize::from(call.cut && call.token_ids.len() < max_tokens);
@@ -94,6 +116,7 @@ impl Tally {
             (self.cut_at_context, "cut at the end of the context and graded as they stood"),
             (self.broken_calls, "with a tool call that could not be read and stayed text"),
             (self.unclosed_reasoning, "whose reasoning never ended, graded as empty"),
+            (self.moved_text, "whose prompt had text put back before its call, to stay in the model's turn"),
         ];
         let of_judge = [
             (self.judge_reasoning_closed, "whose reasoning was closed at --judge-reasoning-tokens"),
@@ -110,8 +133,21 @@ impl Tally {
                 backends.join(", ")
             ),
         );
+        let overflows = (
+            self.context_overflows,
+            format!("Trials whose prompt outgrew the context, left unscored: {}.", self.context_overflows),
+        );
+        let is_frequent = 100 * self.troubled_trials >= FREQUENT_PERCENT * self.trials;
+        let frequent = (
+            if is_frequent { self.troubled_trials } else { 0 },
+            format!(
+                "Cut replies, unread calls or overflows touch {} of {} trials, enough to explain the score. Read their trace.json, and check --max-tokens, --context and --dialect.",
+                self.troubled_trials, self.trials
+            ),
+        );
         replies
             .into_iter()
+            .chain([overflows, frequent])
             .chain(answers)
             .chain([mixed])
             .filter(|(count, _)| *count > 0)

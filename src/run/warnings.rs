@@ -1,11 +1,12 @@
 //! What the user should know before a run. `run.json` keeps it, for the report to repeat.
 
+use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use super::machine::Machine;
-use super::participant::Participant;
+use super::preflight::Inputs;
 use super::settings::Settings;
-use crate::pyjson::{self, Value};
+use crate::pyjson::{self, Value, dumps};
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -13,6 +14,12 @@ pub struct Warnings {
     departures: Vec<String>,
     identical_passes: bool,
     calls_in_content: bool,
+    chat_flags: Vec<String>,
+    tools_in_prompt: bool,
+    /// What is changed in conversations to suit the candidate's template.
+    template_adjustments: Vec<String>,
+    /// What that template leaves out of prompts.
+    template_omissions: Vec<String>,
     context: usize,
     /// Cases whose first prompt leaves no room in the context.
     pub oversized_cases: usize,
@@ -20,20 +27,30 @@ pub struct Warnings {
     pub fall_backs: Vec<String>,
 }
 
+fn distinct_tools(inputs: &Inputs) -> Vec<Value> {
+    let mut tools = IndexMap::new();
+    for case in &inputs.cases {
+        for tool in case.open().tool_definitions() {
+            tools.entry(dumps(tool)).or_insert_with(|| tool.clone());
+        }
+    }
+    tools.into_values().collect()
+}
+
 impl Warnings {
-    pub fn new(
-        settings: &Settings,
-        candidate: &Participant,
-        oversized_cases: usize,
-        machine: &Machine,
-    ) -> Self {
-        let generation = settings.generation;
+    pub fn new(settings: &Settings, inputs: &Inputs, oversized_cases: usize, machine: &Machine) -> Self {
+        let (generation, candidate) = (settings.generation, &inputs.candidate);
+        let habits = candidate.chat.habits;
         // The likeliest token has at least an even share of the probability.
         let keeps_one_token = generation.top_p * candidate.model.description.vocabulary as f64 <= 1.0;
         Self {
             departures: settings.departures(),
             identical_passes: settings.passes > 1 && (generation.sampling().is_greedy() || keeps_one_token),
-            calls_in_content: candidate.chat.habits.drops_calls,
+            calls_in_content: habits.drops_calls && !settings.chat.tools_in_prompt,
+            chat_flags: settings.chat_flags(),
+            tools_in_prompt: settings.chat.tools_in_prompt,
+            template_adjustments: habits.adjustments().into_iter().map(str::to_owned).collect(),
+            template_omissions: candidate.chat.omissions(&distinct_tools(inputs)),
             context: candidate.limits.context,
             oversized_cases,
             fall_backs: machine.devices.fall_backs.clone(),
@@ -59,6 +76,19 @@ impl Warnings {
                 self.calls_in_content,
                 "The model's template drops past tool calls, so they are written into the replies' text."
                     .to_owned(),
+            ),
+            (!self.chat_flags.is_empty(), format!("The models' chat defaults were changed: {}.", self.chat_flags.join(", "))),
+            (
+                self.tools_in_prompt,
+                "Tools are described in the system prompt, by a convention that the model may not have been trained on.".to_owned(),
+            ),
+            (
+                !self.template_adjustments.is_empty(),
+                format!("To suit the model's template, {}.", self.template_adjustments.join("; ")),
+            ),
+            (
+                !self.template_omissions.is_empty(),
+                format!("The model's template drops {}.", self.template_omissions.join("; ")),
             ),
             (
                 *oversized_cases > 0,

@@ -18,7 +18,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::pyjson::{self, Value, object};
 pub use layout::TrialKey;
-pub use stored::{StoredRun, trial_keys};
+pub use stored::{StoredRun, count_errors, trial_keys};
 pub use trials::{Played, judge_failed, read_played, read_score, scored_case_ids};
 
 pub const FORMAT_VERSION: usize = 1;

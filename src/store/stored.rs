@@ -56,6 +56,16 @@ impl StoredRun {
     }
 }
 
+/// How many trials ended in an error of this type in the latest start.
+pub fn count_errors(run: &Path, meta: &Value, error_type: &str) -> usize {
+    let count = |log: Vec<u8>| {
+        let has_type = |line: &&str| pyjson::loads(line).is_ok_and(|error| error["error_type"] == error_type);
+        String::from_utf8_lossy(&log).lines().filter(has_type).count()
+    };
+    let logs = passes(meta).map(|pass| files::read(&layout::pass_dir(run, pass).join(layout::ERRORS)));
+    logs.flatten().flatten().map(count).sum()
+}
+
 pub(super) fn passes(meta: &Value) -> impl Iterator<Item = usize> {
     1..=meta["passes"].as_usize().unwrap_or(1)
 }

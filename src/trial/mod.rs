@@ -1,5 +1,6 @@
 //! One conversation, as a state machine without I/O: it offers a request and is handed a reply.
 
+mod reply;
 mod script;
 #[cfg(test)]
 mod tests;
@@ -11,24 +12,11 @@ use std::sync::Arc;
 use crate::bank::{Bank, MockError};
 use crate::pyjson::{self, Object, Value, object};
 use crate::suite::{Case, MAX_REQUESTS_PER_TURN, map_call_arguments};
+pub use reply::{Reply, ToolCall};
 pub use script::{Script, smoke};
 
 /// Leaves room for the levels that a transcript adds, so that it can always be read back.
 const MAX_ARGUMENT_DEPTH: usize = pyjson::MAX_DEPTH - 10;
-
-#[derive(Clone, Debug, Default)]
-pub struct Reply {
-    pub content: Option<String>,
-    pub reasoning: Option<String>,
-    pub tool_calls: Vec<ToolCall>,
-}
-
-#[derive(Clone, Debug)]
-pub struct ToolCall {
-    pub name: String,
-    /// The text as the model wrote it, valid or not.
-    pub arguments: String,
-}
 
 #[derive(Debug)]
 pub struct Trial {

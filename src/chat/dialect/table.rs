@@ -1,0 +1,120 @@
+//! Each dialect's markers.
+
+use super::{Calls, Dialect, ReadCalls, Syntax, Thinking, gemma4, harmony, json, pythonic, tagged};
+
+/// In the order of detection: three dialects share `<tool_call>`.
+pub const DIALECTS: [Dialect; 10] =
+    [GEMMA4, HARMONY, COHERE, MISTRAL, GLM, QWEN_XML, HERMES, PYTHONIC, PHI4, LLAMA3];
+
+const THINK: Thinking = Thinking { open: "<think>", label: "", close: "</think>", separator: "\n\n" };
+
+const fn marked(openers: &'static [&'static str], read: ReadCalls) -> Syntax {
+    Syntax::Inline { openers, read, unmarked: None }
+}
+
+pub const HERMES: Dialect = Dialect {
+    name: "hermes",
+    signs: &[&["<tool_call>"]],
+    stops: &["<|im_end|>"],
+    thinking: THINK,
+    wrappers: &[],
+    calls: Calls { syntax: marked(&["<tool_call>"], json::read_hermes), write: json::write_hermes },
+};
+
+const QWEN_XML: Dialect = Dialect {
+    name: "qwen-xml",
+    signs: &[&["<function=", "<parameter="]],
+    calls: Calls { syntax: marked(&["<tool_call>"], tagged::read_qwen), write: tagged::write_qwen },
+    ..HERMES
+};
+
+const GLM: Dialect = Dialect {
+    name: "glm",
+    signs: &[&["<arg_key>"]],
+    stops: &["<|user|>", "<|observation|>", "<|endoftext|>"],
+    thinking: Thinking { separator: "\n", ..THINK },
+    wrappers: &[],
+    calls: Calls { syntax: marked(&["<tool_call>"], tagged::read_glm), write: tagged::write_glm },
+};
+
+const GEMMA4: Dialect = Dialect {
+    name: "gemma4",
+    signs: &[&["<|tool_call>"]],
+    stops: &["<turn|>", "<|tool_response>"],
+    thinking: Thinking { open: "<|channel>", label: "thought\n", close: "<channel|>", separator: "" },
+    wrappers: &[],
+    calls: Calls { syntax: marked(&["<|tool_call>"], gemma4::read), write: gemma4::write },
+};
+
+const HARMONY: Dialect = Dialect {
+    name: "harmony",
+    signs: &[&["<|channel|>"]],
+    stops: &["<|return|>", "<|call|>"],
+    thinking: Thinking {
+        open: "<|channel|>analysis<|message|>",
+        label: "",
+        close: "<|end|>",
+        separator: "<|start|>assistant",
+    },
+    wrappers: &[["<|channel|>final<|message|>", "<|return|>"]],
+    calls: Calls { syntax: Syntax::Channels, write: harmony::write },
+};
+
+const COHERE: Dialect = Dialect {
+    name: "cohere",
+    signs: &[&["<|START_ACTION|>"], &["<|START_RESPONSE|>"]],
+    stops: &["<|END_OF_TURN_TOKEN|>"],
+    thinking: Thinking { open: "<|START_THINKING|>", label: "", close: "<|END_THINKING|>", separator: "" },
+    wrappers: &[["<|START_RESPONSE|>", "<|END_RESPONSE|>"], ["<|START_TEXT|>", "<|END_TEXT|>"]],
+    calls: Calls { syntax: marked(&["<|START_ACTION|>"], json::read_cohere), write: json::write_cohere },
+};
+
+const MISTRAL: Dialect = Dialect {
+    name: "mistral",
+    signs: &[&["[TOOL_CALLS]"]],
+    stops: &["</s>"],
+    thinking: Thinking { open: "[THINK]", label: "", close: "[/THINK]", separator: "" },
+    wrappers: &[],
+    calls: Calls { syntax: marked(&["[TOOL_CALLS]"], json::read_mistral), write: json::write_mistral },
+};
+
+const PYTHONIC: Dialect = Dialect {
+    name: "pythonic",
+    signs: &[&["<|tool_call_start|>"], &["<|tool_list_start|>"]],
+    stops: &["<|im_end|>", "<|eot_id|>", "<|eom_id|>"],
+    thinking: THINK,
+    wrappers: &[],
+    calls: Calls {
+        syntax: Syntax::Inline {
+            openers: &["<|tool_call_start|>", "<|python_tag|>"],
+            read: pythonic::read,
+            unmarked: Some(pythonic::has_shape),
+        },
+        write: pythonic::write,
+    },
+};
+
+const PHI4: Dialect = Dialect {
+    name: "phi4",
+    signs: &[&["<|/tool|>"]],
+    stops: &["<|end|>", "<|endoftext|>"],
+    thinking: THINK,
+    wrappers: &[],
+    calls: Calls { syntax: marked(&["<|tool_call|>"], json::read_phi4), write: json::write_phi4 },
+};
+
+const LLAMA3: Dialect = Dialect {
+    name: "llama3",
+    signs: &[&["<|start_header_id|>", "ipython"]],
+    stops: &["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"],
+    thinking: THINK,
+    wrappers: &[],
+    calls: Calls {
+        syntax: Syntax::Inline {
+            openers: &["<|python_tag|>"],
+            read: json::read_llama3,
+            unmarked: Some(json::has_llama3_shape),
+        },
+        write: json::write_llama3,
+    },
+};

@@ -1,0 +1,48 @@
+//! What the user may choose about a model's template and its calls.
+
+use std::path::PathBuf;
+
+use super::Dialect;
+use crate::pyjson::{Value, dumps};
+
+#[derive(Clone, Default)]
+pub struct ChatOptions {
+    /// Replaces the model's own.
+    pub template: Option<PathBuf>,
+    pub arguments: Vec<(String, Value)>,
+    pub thinking: Option<bool>,
+    pub dialect: Option<Dialect>,
+    /// Whether tools are described by our own convention and not by the template.
+    pub tools_in_prompt: bool,
+}
+
+/// A candidate is given tools, and a judge is not.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Candidate,
+    Judge,
+}
+
+impl Role {
+    /// The flag `--name`, or its twin for the judge.
+    pub fn flag(self, name: &str) -> String {
+        match self {
+            Self::Candidate => format!("--{name}"),
+            Self::Judge => format!("--judge-{name}"),
+        }
+    }
+}
+
+impl ChatOptions {
+    /// The flags that were given.
+    pub fn flags(&self, role: Role) -> Vec<String> {
+        let template = self.template.iter().map(|file| ("chat-template", file.display().to_string()));
+        let arguments =
+            self.arguments.iter().map(|(key, value)| ("template-arg", format!("{key}={}", dumps(value))));
+        let thinking = self.thinking.map(|on| ("thinking", if on { "on" } else { "off" }.to_owned()));
+        let dialect = self.dialect.map(|dialect| ("dialect", dialect.name.to_owned()));
+        let tool_format = self.tools_in_prompt.then(|| ("tool-format", "prompt".to_owned()));
+        let flags = template.chain(arguments).chain(thinking).chain(dialect).chain(tool_format);
+        flags.map(|(name, value)| format!("{} {value}", role.flag(name))).collect()
+    }
+}

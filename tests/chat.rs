@@ -1,0 +1,78 @@
+//! Templates and dialects, through the real binary.
+
+mod common;
+
+use std::fs::{self, File};
+
+use common::{Ran, Scratch, in_project};
+use serde_json::{Value, json};
+
+const RUN: &str = "run --model granite --cases starter --limit 1 --passes 1 --max-tokens 8 --judge-reasoning-tokens 4 --json";
+
+fn inspect_reply(scratch: &Scratch, flags: &str, text: impl AsRef<[u8]>) -> Ran {
+    fs::write(scratch.path("reply.txt"), text).unwrap();
+    let mut command = scratch.command(&format!("inspect reply {flags}"));
+    command.stdin(File::open(scratch.path("reply.txt")).unwrap()).output().unwrap().into()
+}
+
+#[test]
+#[ignore = "needs ../shared"]
+fn the_reply_vectors_are_read() {
+    let scratch = Scratch::with_models(&[]);
+    let vectors = fs::read_to_string(in_project("../shared/vectors/replies.jsonl")).unwrap();
+    assert!(!vectors.is_empty());
+    for line in vectors.lines() {
+        let vector: Value = serde_json::from_str(line).unwrap();
+        fs::write(scratch.path("tools.json"), vector["tools"].to_string()).unwrap();
+        let flags = format!("--dialect {} --tools tools.json --json", vector["dialect"].as_str().unwrap());
+        let read = inspect_reply(&scratch, &flags, vector["text"].as_str().unwrap()).exits(0).json();
+        assert_eq!(read, vector["expected"], "{}", vector["name"]);
+    }
+}
+
+#[test]
+fn a_reply_is_shown_and_bad_input_refused() {
+    let scratch = Scratch::with_models(&[]);
+    let text = "Hm.[/THINK]Wait.[TOOL_CALLS]f[ARGS]{\"a\": 1}";
+    let shown = inspect_reply(&scratch, "--dialect mistral", text).exits(0).stdout;
+    assert_eq!(shown, "reasoning: Hm.\ncontent: Wait.\ncall: f({\"a\": 1})\n");
+    inspect_reply(&scratch, "--dialect hermes", text).exits(0).says("looks like a call");
+    inspect_reply(&scratch, "--dialect xml", text).exits(2).says("qwen-xml");
+    inspect_reply(&scratch, "--dialect glm", [0xff]).exits(2).says("UTF-8");
+    inspect_reply(&scratch, "--dialect glm --tools tools.json", text).exits(2).says("tools.json");
+    fs::write(scratch.path("tools.json"), "{}").unwrap();
+    inspect_reply(&scratch, "--dialect glm --tools tools.json", text).exits(2).says("give a JSON array");
+}
+
+#[test]
+fn chat_flags_are_reported_and_guard_resuming() {
+    let scratch = Scratch::with_models(&["granite"]);
+    let source = fs::read_to_string(scratch.path("granite/chat_template.jinja")).unwrap();
+    let source = source.replace("tools or []", "[]") + "{{ mood }}{{ '<think>' if enable_thinking }}";
+    fs::write(scratch.path("plain.jinja"), source).unwrap();
+    let command = format!("{RUN} --chat-template plain.jinja --tool-format prompt");
+    let flags = "--thinking on --template-arg mood=calm";
+
+    let summary = scratch.run(&format!("{command} {flags}")).exits(0).json();
+    let notices = summary["ibb_local"]["notices"].to_string();
+    for part in ["--thinking on", "mood=", "described in the system prompt", "enough to explain the score"] {
+        assert!(notices.contains(part), "{part} is not in {notices}");
+    }
+    let ours = &scratch.json("results/granite/run.json")["ibb_local"];
+    assert_eq!(ours["play"]["template_arguments"], json!({"enable_thinking": true, "mood": "calm"}));
+    assert_eq!(ours["score"]["template_sha256"], ours["play"]["template_sha256"]);
+    assert!(ours["score"]["template_arguments"].is_null());
+
+    scratch.run(&command).exits(2).says("template_arguments: was");
+    let played = scratch.stored("granite", &["transcript.json"]);
+    scratch.run(&format!("{command} {flags} --judge-thinking on")).exits(0).says("scored again");
+    assert_eq!(scratch.stored("granite", &["transcript.json"]), played);
+}
+
+#[test]
+fn context_overflows_are_counted() {
+    let scratch = Scratch::with_models(&["granite"]);
+    let summary = scratch.run(&format!("{RUN} --context 64")).exits(1).json();
+    assert_eq!(summary["ibb_local"]["counts"]["context_overflows"], 1);
+    assert!(summary["ibb_local"]["notices"].to_string().contains("touch 1 of 1 trials"));
+}
