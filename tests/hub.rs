@@ -117,3 +117,19 @@ fn the_default_suite_is_the_environments_and_else_loudly_the_starter() {
     );
     assert_eq!(ran.exits(0).json()["meta"]["ibb_local"]["suite"]["name"], "mine/case_bank");
 }
+
+#[test]
+fn the_cache_is_found_by_either_variable_without_a_home() {
+    let hub = Hub::start();
+    let inspect = "inspect prompt starter.capability.tenant_balance --model lab/tiny";
+    let expected = hub.run(inspect).exits(0).stdout;
+    for (variable, cache) in [("HF_HOME", "hf-home"), ("HF_HUB_CACHE", "hf-home/hub")] {
+        let run = |cache: &str| {
+            let mut command = hub.scratch.command(inspect);
+            command.env_remove("HOME").env_remove("HF_HOME").env_remove("XDG_CACHE_HOME");
+            Ran::from(command.env(variable, hub.scratch.path(cache)).output().unwrap())
+        };
+        assert_eq!(run(cache).exits(0).stdout, expected);
+        run("elsewhere").exits(2).says(hub.scratch.path("elsewhere").to_str().unwrap());
+    }
+}

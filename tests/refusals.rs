@@ -43,7 +43,7 @@ fn a_model_that_cannot_be_used() {
     refused("--model granite --template-arg mood", "--template-arg", "KEY=VALUE");
     refused("--model granite --template-arg messages=[]", "carries the conversation", "leave it out");
     refused("--model granite --judge-template-arg mood=1", "never reads `mood`", "--judge-template-arg");
-    refused("--model granite --thinking off", "no switch for thinking", "--template-arg");
+    refused("--model granite --thinking on", "no switch for thinking", "--template-arg");
 
     let weights = scratch.path("gemma4-shared/model.safetensors");
     fs::write(&weights, &fs::read(&weights).unwrap()[..50_000]).unwrap();

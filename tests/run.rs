@@ -2,6 +2,7 @@
 
 mod common;
 
+use std::collections::HashSet;
 use std::fs;
 
 use common::Scratch;
@@ -153,6 +154,21 @@ fn a_run_is_not_resumed_with_another_way_of_playing() {
 }
 
 #[test]
+fn an_interrupted_run_is_finished_only_by_its_own_model() {
+    let scratch = Scratch::with_models(&["granite", "llama"]);
+    let command = format!("{} --run-id one --json", RUN.replace("--limit 3", "--limit 1"));
+    scratch.run(&format!("{command} --model granite")).exits(0);
+    let expected = scratch.results("one");
+    let transcripts: HashSet<_> = scratch.stored("one", &["transcript.json"]).into_values().collect();
+    assert_eq!(transcripts.len(), 3, "each pass has its own");
+
+    fs::remove_dir_all(scratch.path("results/one/cases/pass2")).unwrap();
+    scratch.run(&format!("{command} --model llama")).exits(2).says("weights_sha256: was");
+    let summary = scratch.run(&format!("{command} --model granite")).exits(0).says("2 are played").json();
+    assert_eq!((scratch.results("one"), &summary["ibb_local"]["counts"]["trials"]), (expected, &3.into()));
+}
+
+#[test]
 fn a_prompt_that_does_not_fit_leaves_its_trial_unscored() {
     let scratch = Scratch::with_models(&["granite"]);
     let ran = scratch.run(&format!("{RUN} --model granite --context 500 --temperature 0 --json")).exits(1);
@@ -196,6 +212,9 @@ fn a_fault_of_the_judge_is_not_the_candidates_failure() {
         (&1.into(), &1.into())
     );
     assert_eq!(summary["fail_reasons"], json!({}));
+    assert_eq!(summary["ibb_local"]["counts"]["judge_faults"], 1);
+    let trace = scratch.json(&format!("results/granite/cases/pass1/{case}/trace.json"));
+    assert_ne!(trace["judge"]["calls"][0]["text"].as_str().unwrap(), "", "the raw answer is kept");
     assert!(
         fs::read_to_string(scratch.path("results/granite/cases/pass1/errors.jsonl"))
             .unwrap()

@@ -1,9 +1,10 @@
 //! Whether a model would be scored on what it never saw, or misread.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
+use indexmap::IndexSet;
 
 use super::dialect::to_json;
-use super::{Chat, probe};
+use super::{Chat, Dialect, ToolPlace, probe};
 use crate::pyjson::{Object, Value, object, str_of};
 
 const PROMPT_REMEDY: &str = "choose a model trained to call tools, or add --tool-format prompt";
@@ -32,30 +33,58 @@ impl Chat {
             asked.contains(probe::PURPOSE) && asked.contains(probe::KEY),
             "its chat template ignores tools; {PROMPT_REMEDY}"
         );
-        let answered = self.try_render(&probe::round(1, &[]), &tools)?;
-        let (answered, _) = answered
-            .split_once(probe::RESULT)
-            .with_context(|| format!("its chat template drops tool results; {PROMPT_REMEDY}"))?;
+        ensure!(
+            self.try_render(&probe::round(1, &[]), &tools)?.contains(probe::RESULT),
+            "its chat template drops tool results; {PROMPT_REMEDY}"
+        );
         ensure!(
             self.knows_dialect,
             "its format for calling tools is unknown; name one with --dialect, or add --tool-format prompt"
         );
+        self.check_round_trip(&asked)
+    }
 
-        // A prompt may open the reply in a way that history does not repeat.
-        let [header, turn] = [asked.as_str(), answered]
-            .map(|text| text.split_once(probe::QUESTION).map_or(text, |(_, after)| after));
-        let reply = turn.strip_prefix(header);
-        let opened = reply.is_some() && self.dialect.opens_reasoning(header);
-        let reply = reply.unwrap_or(turn);
-        let read = self.dialect.read(reply, &tools, opened).to_value();
+    fn check_round_trip(&self, asked: &str) -> Result<()> {
+        let name = self.dialect.name;
+        // Here the known call is of our own writing, and would come back in any dialect.
+        if self.habits.drops_calls
+            && self.habits.tool_place != ToolPlace::Prompt
+            && let Some(own) = Dialect::detect(&self.template.source)
+        {
+            ensure!(
+                own.name == name,
+                "its chat template asks for {} calls, not {name}; leave out --dialect",
+                own.name
+            );
+        }
+        let (written, read) = self.read_back(asked, &[])?;
         let expected = vec![object! { "name" => probe::TOOL, "arguments" => probe::arguments() }];
         ensure!(
             read["tool_calls"] == Value::List(expected),
-            "a known call does not come back when read as {}; choose another --dialect, or add --tool-format prompt\n  the template wrote: {reply:?}\n  which was read as: {}",
-            self.dialect.name,
+            "a known call does not come back when read as {name}; choose another --dialect, or add --tool-format prompt\n  the template wrote: {written:?}\n  which was read as: {}",
             to_json(&read["tool_calls"])
         );
+        let (written, read) = self.read_back(asked, &[("reasoning", probe::REASONING)])?;
+        ensure!(
+            !str_of(&read["content"]).contains(probe::REASONING),
+            "its reasoning would be graded as speech when read as {name}; choose another --dialect or another model\n  the template wrote: {written:?}"
+        );
         Ok(())
+    }
+
+    /// What the template writes after the prompt `asked` for a reply with the known call and these
+    /// further `fields`, and how that is read.
+    fn read_back(&self, asked: &str, fields: &[(&str, &str)]) -> Result<(String, Value)> {
+        let tools = [probe::tool()];
+        let answered = self.try_render(&probe::round(1, fields), &tools)?;
+        let answered = answered.split_once(probe::RESULT).map_or(answered.as_str(), |(before, _)| before);
+        let [header, turn] =
+            [asked, answered].map(|text| text.split_once(probe::QUESTION).map_or(text, |(_, after)| after));
+        // A prompt may open the reply in a way that history does not repeat.
+        let reply = turn.strip_prefix(header);
+        let opened = reply.is_some() && self.dialect.opens_reasoning(header);
+        let reply = reply.unwrap_or(turn);
+        Ok((reply.to_owned(), self.dialect.read(reply, &tools, opened).to_value()))
     }
 
     /// What the template leaves out of a prompt with these tools, before or after a tool result.
@@ -69,7 +98,9 @@ impl Chat {
         ];
         let dropped = parts.into_iter().filter(|(part, _)| !after_result.contains(part));
         let dropped = dropped.map(|(_, what)| what.to_owned());
-        dropped.chain(tools.iter().flat_map(|tool| self.omitted_names(tool))).collect()
+        let omitted: IndexSet<_> =
+            dropped.chain(tools.iter().flat_map(|tool| self.omitted_names(tool))).collect();
+        omitted.into_iter().collect()
     }
 
     fn omitted_names(&self, tool: &Value) -> Vec<String> {
@@ -94,10 +125,12 @@ impl Chat {
 fn with_probe_key(tool: &Value, key: &str) -> Value {
     let (mut tool, mut function) = (tool.clone(), tool["function"].clone());
     let mut parameters = function["parameters"].clone();
-    let rename = |(name, schema): (&String, &Value)| {
-        (if name == key { probe::KEY } else { name }.to_owned(), schema.clone())
-    };
-    parameters.set("properties", parameters["properties"].entries().map(rename).collect::<Object>());
+    let rename = |name: &str| if name == key { probe::KEY } else { name }.to_owned();
+    let properties = parameters["properties"].entries().map(|(name, schema)| (rename(name), schema.clone()));
+    parameters.set("properties", properties.collect::<Object>());
+    if let Some(required) = parameters["required"].as_list() {
+        parameters.set("required", required.iter().map(|name| rename(&str_of(name))).collect::<Vec<_>>());
+    }
     function.set("parameters", parameters);
     tool.set("function", function);
     tool

@@ -27,6 +27,7 @@ pub struct Habits {
     takes_one_call: bool,
     needs_alternation: bool,
     refuses_empty_replies: bool,
+    refuses_later_system: bool,
     /// The key under which the template reads past reasoning.
     reasoning_key: Option<&'static str>,
     refuses_reasoning_with_text: bool,
@@ -68,9 +69,10 @@ impl Habits {
 
         let again = probe::message("user", "Again.");
         let refuses = |more: &[Value]| render(habits, &[opening.as_slice(), more].concat()).is_none();
-        (habits.needs_alternation, habits.refuses_empty_replies) = (
+        (habits.needs_alternation, habits.refuses_empty_replies, habits.refuses_later_system) = (
             refuses(std::slice::from_ref(&again)),
             refuses(&[probe::message("assistant", ""), again.clone()]),
+            refuses(&[probe::message("assistant", "Yes."), probe::message("system", "Note."), again.clone()]),
         );
 
         let (reasoning, speech) = (("reasoning", probe::REASONING), ("content", probe::SPEECH));
@@ -98,6 +100,7 @@ impl Habits {
             (self.takes_one_call, "parallel calls are shown one after another"),
             (self.needs_alternation, "neighbouring messages of one role are joined"),
             (self.refuses_empty_replies, "an empty reply is shown as a space"),
+            (self.refuses_later_system, "later system messages are shown as the user's"),
             (self.refuses_reasoning_with_text, "reasoning is joined to text that comes with a call"),
         ];
         adjustments.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text).collect()
@@ -107,6 +110,9 @@ impl Habits {
     fn adapt(&self, dialect: &Dialect, messages: &[Value], tools: &[Value]) -> Vec<Value> {
         let mut messages = messages.to_vec();
         for message in &mut messages {
+            if dialect.has_channels() {
+                history::remove_headers(message, dialect);
+            }
             history::normalise(message, self.reasoning_key);
             if self.drops_calls {
                 history::write_calls_into_content(message, dialect);
@@ -118,6 +124,9 @@ impl Habits {
                 history::fill_empty_reply(message);
             }
         }
+        if self.refuses_later_system {
+            history::hand_later_system_to_user(&mut messages);
+        }
         if self.needs_long_ids {
             history::lengthen_ids(&mut messages);
         }
@@ -125,6 +134,7 @@ impl Habits {
             messages = history::separate_calls(messages);
         }
         if self.needs_alternation {
+            history::let_user_begin(&mut messages);
             history::alternate(&mut messages);
         }
         match self.tool_place {

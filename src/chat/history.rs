@@ -45,6 +45,17 @@ pub fn normalise(message: &mut Value, reasoning_key: Option<&str>) {
     }
 }
 
+/// gpt-oss's template fails on a channel's header inside a message, which a garbled reply leaves there.
+pub fn remove_headers(message: &mut Value, dialect: &Dialect) {
+    let headers: Vec<&str> =
+        dialect.wrappers.iter().map(|[open, _]| *open).chain([dialect.thinking.open]).collect();
+    for key in ["content", "reasoning"] {
+        if let Some(text) = message[key].as_str() {
+            message.set(key, headers.iter().fold(text.to_owned(), |text, header| text.replace(header, " ")));
+        }
+    }
+}
+
 pub fn write_calls_into_content(message: &mut Value, dialect: &Dialect) {
     if let Some(calls) = remove(message, "tool_calls") {
         message.set("content", joined(&message["content"], "\n", &dialect.write(calls.members())));
@@ -63,6 +74,13 @@ pub fn join_reasoning_and_text(message: &mut Value, reasoning_key: &str) {
 pub fn fill_empty_reply(message: &mut Value) {
     if message["role"] == "assistant" && message["content"] == "" && !has_calls(message) {
         message.set("content", " ");
+    }
+}
+
+/// A case's prior messages may hold system messages.
+pub fn hand_later_system_to_user(messages: &mut [Value]) {
+    for message in messages.iter_mut().skip(1).filter(|message| message["role"] == "system") {
+        message.set("role", "user");
     }
 }
 
@@ -107,6 +125,14 @@ pub fn separate_calls(messages: Vec<Value>) -> Vec<Value> {
     separated
 }
 
+/// A case's prior messages may open with the assistant's greeting.
+pub fn let_user_begin(messages: &mut Vec<Value>) {
+    let first = messages.iter().position(|message| message["role"] != "system");
+    if let Some(at) = first.filter(|&at| messages[at]["role"] == "assistant" && !has_calls(&messages[at])) {
+        messages.insert(at, object! { "role" => "user", "content" => "" });
+    }
+}
+
 /// Joins neighbouring messages of the user, and neighbouring replies without calls.
 pub fn alternate(messages: &mut Vec<Value>) {
     messages.dedup_by(|next, kept| {
@@ -134,12 +160,12 @@ pub fn attach_tools(messages: &mut Vec<Value>, tools: &[Value]) {
 
 /// `--tool-format prompt`: the system prompt describes the tools, and results come from the user.
 pub fn describe_tools(messages: &mut Vec<Value>, tools: &[Value]) {
-    let tools: Vec<String> = tools.iter().map(to_json).collect();
-    let system = system_message(messages);
-    system.set(
-        "content",
-        joined(&system["content"], "\n\n", &CONVENTION.replace("{tools}", &tools.join("\n"))),
-    );
+    if !tools.is_empty() {
+        let tools: Vec<String> = tools.iter().map(to_json).collect();
+        let convention = CONVENTION.replace("{tools}", &tools.join("\n"));
+        let system = system_message(messages);
+        system.set("content", joined(&system["content"], "\n\n", &convention));
+    }
     for result in messages.iter_mut().filter(|message| message["role"] == "tool") {
         let content = format!("<tool_response>\n{}\n</tool_response>", str_of(&result["content"]));
         *result = object! { "role" => "user", "content" => content };

@@ -1,17 +1,22 @@
 //! The bridge between messages and tokens.
 
+mod answer;
 mod checks;
 mod dialect;
+#[cfg(test)]
+mod habit_tests;
 mod habits;
 mod history;
 mod options;
 mod probe;
 mod python;
 #[cfg(test)]
-mod real_templates;
+mod released_templates;
+mod stops;
 mod template;
 #[cfg(test)]
 mod tests;
+mod variables;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -19,7 +24,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, ensure};
 use tokenizers::Tokenizer;
 
-use crate::engine::{Encoder, Reasoning};
+use crate::engine::Encoder;
 use crate::hub::ModelFiles;
 use crate::pyjson::Value;
 use dialect::HERMES;
@@ -35,8 +40,6 @@ pub struct Chat {
     pub dialect: Dialect,
     /// If not, `dialect` only stands in, for its markers of reasoning.
     knows_dialect: bool,
-    /// Whether the user turned thinking off.
-    never_reasons: bool,
     pub habits: Habits,
     pub stop_tokens: Vec<u32>,
     pub tokenizer_file: PathBuf,
@@ -97,33 +100,13 @@ impl Chat {
         tokenizer_file: PathBuf,
         tokenizer: Arc<Tokenizer>,
     ) -> Result<Self> {
-        let template = Template::load(files, options, role)
-            .with_context(|| format!("cannot chat with {}", files.name))?;
+        let cannot_chat = || format!("cannot chat with {}", files.name);
+        let mut template = Template::load(files, options, role).with_context(cannot_chat)?;
         let dialect = choose_dialect(&template, options)?;
-        let added = tokenizer.get_added_tokens_decoder();
-
-        let generation = files.optional_json("generation_config.json")?;
-        let listed =
-            [&generation, &files.config, &files.config["text_config"]].map(|config| &config["eos_token_id"]);
-        let listed = listed
-            .into_iter()
-            .flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
-        let named = template.special_tokens.iter().filter(|(name, _)| name == "eos_token");
-        let mut stop_tokens: Vec<u32> = listed.filter_map(|id| id.as_u64()?.try_into().ok()).collect();
-        stop_tokens.extend(named.filter_map(|(_, text)| tokenizer.token_to_id(text)));
-        let stops = dialect.map_or(&[][..], |dialect| dialect.stops);
-        stop_tokens.extend(
-            added.iter().filter(|(_, token)| stops.contains(&token.content.as_str())).map(|(id, _)| id),
-        );
-        stop_tokens.sort_unstable();
-        stop_tokens.dedup();
-        ensure!(
-            !stop_tokens.is_empty(),
-            "{} names no end token; add eos_token_id to its generation_config.json",
-            files.name
-        );
-
-        let mut markers: Vec<_> = added
+        template.configure(options, &dialect.unwrap_or(HERMES), role).with_context(cannot_chat)?;
+        let stop_tokens = stops::stop_tokens(files, &template, dialect, &tokenizer)?;
+        let mut markers: Vec<_> = tokenizer
+            .get_added_tokens_decoder()
             .into_values()
             .filter(|token| token.special || token.content.starts_with('<'))
             .map(|token| token.content)
@@ -135,7 +118,7 @@ impl Chat {
             template,
             dialect,
             knows_dialect,
-            never_reasons: options.thinking == Some(false),
+
             stop_tokens,
             tokenizer_file,
             tokenizer,
@@ -189,33 +172,5 @@ impl Chat {
             }
         }
         text
-    }
-
-    /// The tokens of a prompt whose answer is constrained, and how the model may reason first. A
-    /// grammar allows no markers, so those that lead up to the answer are written for the model.
-    pub fn lead_to_answer(&self, prompt: Prompt, max_tokens: usize) -> Result<(Vec<u32>, Option<Reasoning>)> {
-        let Dialect { thinking, wrappers, .. } = self.dialect;
-        let Prompt { text, mut tokens, opens_reasoning, .. } = prompt;
-        let (source, ending) = (&self.template.source, text.trim_end());
-        let wrapper =
-            wrappers.iter().map(|[open, _]| *open).find(|open| source.contains(open)).unwrap_or_default();
-        let is_wrapped = !wrapper.is_empty() && ending.ends_with(wrapper);
-        let is_off = self.never_reasons || is_wrapped || ending.ends_with(thinking.close);
-        let may_reason = opens_reasoning || !is_off && source.contains(thinking.open);
-
-        let close = self.tokenizer.token_to_id(thinking.close).filter(|_| may_reason);
-        // A channel's header is several tokens, too many to leave to the model's choice.
-        let is_forced = self.dialect.has_channels();
-        let open = if is_forced { close } else { self.tokenizer.token_to_id(thinking.open) };
-        let (Some(open), Some(close)) = (open, close) else {
-            tokens.extend(self.encode(if is_wrapped { "" } else { wrapper })?);
-            return Ok((tokens, None));
-        };
-        if is_forced && !opens_reasoning {
-            tokens.extend(self.encode(thinking.open)?);
-        }
-        let separator = self.encode(&format!("{}{wrapper}", thinking.separator))?;
-        let opened_by_prompt = opens_reasoning || is_forced;
-        Ok((tokens, Some(Reasoning { open, close, separator, opened_by_prompt, max_tokens })))
     }
 }

@@ -21,6 +21,8 @@ pub fn environment() -> Result<Environment<'static>, Error> {
     environment.set_formatter(|out, _, value| out.write_str(&string(value)?).map_err(Error::from));
     environment.add_filter("string", string);
     environment.add_filter("tojson", to_json);
+    environment.add_test("iterable", is_collection);
+    environment.add_test("sequence", is_collection);
     environment.add_function("raise_exception", |message: String| Err::<Jinja, _>(refusal(message)));
     Ok(environment)
 }
@@ -71,6 +73,12 @@ fn from_jinja(value: &Jinja) -> Result<Value, Error> {
         }
         other => return Err(refusal(format!("{other} has no JSON form"))),
     })
+}
+
+/// jinja2 takes strings and mappings for sequences, and `None` for no iterable; minijinja does neither.
+fn is_collection(value: &Jinja) -> bool {
+    use ValueKind::{Iterable, Map, Seq, String, Undefined};
+    matches!(value.kind(), Undefined | String | Seq | Map | Iterable)
 }
 
 /// Python's `str`.

@@ -3,18 +3,16 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use minijinja::{Environment, Value as Jinja};
 use regex::Regex;
 
-use super::{ChatOptions, Role, probe, python};
+use super::{ChatOptions, Role, python};
 use crate::hub::ModelFiles;
 use crate::pyjson::{Object, Value};
+use crate::suite::read_text;
 
 const NAME: &str = "chat_template";
-/// The variables that carry the conversation.
-const RESERVED: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
-const THINKING_SWITCHES: [&str; 2] = ["enable_thinking", "thinking"];
 
 #[derive(Clone)]
 pub struct Template {
@@ -70,59 +68,19 @@ impl Template {
             }
         }
         let flag = role.flag("chat-template");
-        let mut template = match &options.template {
-            Some(path) => read(path)
+        match &options.template {
+            Some(path) => read_text(path)
                 .and_then(|source| Self::new(&source, special_tokens))
-                .with_context(|| format!("check {flag} {}", path.display()))?,
+                .with_context(|| format!("check {flag} {}", path.display())),
             None => {
                 let with_tools = role == Role::Candidate && !options.tools_in_prompt;
                 let source = find_source(files, &tokenizer_config, with_tools)?.with_context(|| {
                     format!("{} has no chat template in chat_template.jinja or tokenizer_config.json; use its instruction-tuned version, or give {flag}", files.name)
                 })?;
-                Self::new(&source, special_tokens)?
+                Self::new(&source, special_tokens)
+                    .with_context(|| format!("give another template with {flag}"))
             }
-        };
-        template.configure(options, role)?;
-        Ok(template)
-    }
-
-    /// Refuses a setting that would have no effect, since the report would name it all the same.
-    pub fn configure(&mut self, options: &ChatOptions, role: Role) -> Result<()> {
-        let (argument_flag, thinking_flag) = (role.flag("template-arg"), role.flag("thinking"));
-        for (key, value) in &options.arguments {
-            ensure!(
-                !RESERVED.contains(&key.as_str()),
-                "{argument_flag} cannot set `{key}`, which carries the conversation; leave it out"
-            );
-            let mut words = self.source.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
-            ensure!(
-                words.any(|word| word == key),
-                "the chat template never reads `{key}`; check the spelling in {argument_flag}"
-            );
-            self.arguments.insert(key.clone(), value.clone());
         }
-        if let Some(on) = options.thinking {
-            let switch = THINKING_SWITCHES.into_iter().find(|switch| self.heeds(switch)).with_context(|| {
-                format!("the chat template has no switch for thinking; leave out {thinking_flag}, or set the template's own variable with {argument_flag}")
-            })?;
-            let earlier = self.arguments.insert(switch.to_owned(), on.into());
-            ensure!(
-                earlier.is_none(),
-                "{thinking_flag} and {argument_flag} both set `{switch}`; give only one"
-            );
-        }
-        self.arguments.sort_keys();
-        Ok(())
-    }
-
-    fn heeds(&self, switch: &str) -> bool {
-        let [on, off] = [true, false].map(|value| {
-            let mut template = self.clone();
-            template.arguments.insert(switch.to_owned(), value.into());
-            [&[probe::tool()][..], &[]]
-                .map(|tools| template.render(&probe::opening(), tools, probe::DATE).ok())
-        });
-        on != off
     }
 
     pub fn new(source: &str, special_tokens: Vec<(String, String)>) -> Result<Self> {

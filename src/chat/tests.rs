@@ -2,7 +2,8 @@ use std::fs;
 use std::path::Path;
 
 use super::*;
-use crate::pyjson::{dumps, loads, object};
+use crate::engine::Reasoning;
+use crate::pyjson::{dumps, loads};
 use crate::suite::{read_json, sha256_hex};
 
 fn in_project(path: &str) -> PathBuf {
@@ -23,7 +24,7 @@ pub fn chat_with(source: &str, options: &ChatOptions) -> Result<Chat> {
     let markers = DIALECTS
         .iter()
         .flat_map(|dialect| dialect.stops.iter().chain([&dialect.thinking.open, &dialect.thinking.close]));
-    let markers = markers.filter(|marker| !marker.contains("analysis")).chain(&["<BOS>"]);
+    let markers = markers.filter(|marker| !marker.contains("analysis")).chain(&["<BOS>", "<|tool_call>"]);
     tokenizer.add_special_tokens(markers.map(|marker| tokenizers::AddedToken::from(*marker, true))).unwrap();
     // As in Llama's and Gemma's, which add BOS unless they are told not to.
     let bos = ("<BOS>", tokenizer.token_to_id("<BOS>").unwrap());
@@ -44,11 +45,11 @@ pub fn chat_with(source: &str, options: &ChatOptions) -> Result<Chat> {
     Chat::load(&ModelFiles::locate(folder.path().to_str().unwrap())?, options, Role::Candidate)
 }
 
-fn chat_of(source: &str) -> Chat {
+pub fn chat_of(source: &str) -> Chat {
     chat_with(source, &ChatOptions::default()).unwrap()
 }
 
-fn tiny_chat() -> Chat {
+pub fn tiny_chat() -> Chat {
     chat_of(include_str!("../../tests/fixtures/chat/chat_template.jinja"))
 }
 
@@ -107,6 +108,7 @@ fn values_print_as_in_python() {
     let value = r#"{"z": "amount > ₹500 & payee's", "a": [1e-05, 5000.0, 7, null, true]}"#;
     for (source, expected) in [
         ("{{ messages[0] | tojson }}", value),
+        ("{{ 'शेष' | tojson(ensure_ascii=False) }}", r#""शेष""#),
         ("{{ messages[0].z | tojson(ensure_ascii=True) }}", r#""amount > \u20b9500 & payee's""#),
         (
             "{{ {'b': 1, 'a': [2]} | tojson(indent=1, sort_keys=true) }}",
@@ -119,6 +121,7 @@ fn values_print_as_in_python() {
         ),
         ("{{ messages[0].a[0] }} {{ none }} {{ missing }}.", "1e-05 None ."),
         ("{{ strftime_now('%d %B %Y') }}", "02 March 2026"),
+        ("{{ tools is iterable }} {{ 'a' is sequence }} {{ messages[:1] is sequence }}", "False True True"),
         ("{{ date_string }}", "02 Mar 2026"),
         ("  {% generation %}\n{{ ' a '.strip() }}\n  {%- endgeneration -%}  \n", "a"),
     ] {
@@ -128,32 +131,6 @@ fn values_print_as_in_python() {
         format!("{:#}", render("{{ raise_exception('no system role') }}", value).unwrap_err())
             .contains("no system role")
     );
-}
-
-#[test]
-fn history_is_adapted_to_the_template() {
-    let chat = tiny_chat();
-    let call = object! { "function" => object! { "name" => "f", "arguments" => object! { "a" => "₹" } } };
-    let reply = object! { "role" => "assistant", "content" => Value::Null, "tool_calls" => vec![call], "reasoning" => "Why." };
-    let text =
-        chat.prompt(&[object! { "role" => "user", "content" => "Hi" }, reply.clone()], &[], "").unwrap().text;
-    let written = "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": \"₹\"}}\n</tool_call>";
-    assert!(text.contains(&format!("assistant\n<think>Why.</think>{written}<|end|>")), "{text}");
-
-    let forgetful = chat_of("{% for message in messages %}{{ message.content }}{% endfor %}");
-    assert_eq!(forgetful.prompt(&[reply], &[], "").unwrap().text, written);
-}
-
-#[test]
-fn the_prompt_convention_needs_only_plain_roles() {
-    let options = ChatOptions { tools_in_prompt: true, ..ChatOptions::default() };
-    let source = "{% for message in messages %}[{{ message.role }}]{{ message.content }}{% endfor %}";
-    let chat = chat_with(source, &options).unwrap();
-    chat.check_tool_use().unwrap();
-    let text = chat.prompt(&probe::round(2, &[]), &[probe::tool()], "").unwrap().text;
-    assert!(text.starts_with("[system]probe_instructions\n\n# Tools\n"), "{text}");
-    let result = "<tool_response>\nprobe_result\n</tool_response>";
-    assert!(text.ends_with(&format!("</tool_call>[user]{result}\n\n{result}")), "{text}");
 }
 
 #[test]
@@ -225,11 +202,15 @@ fn a_judge_reasons_in_its_own_markers() {
 fn templates_that_cannot_carry_the_benchmark_are_refused() {
     let tools = "{{ tools | tojson }}";
     for (source, cause) in [
-        ("<tool_call>{{ messages }}".to_owned(), "ignores tools"),
+        ("<tool_call>{{ messages[0].content }}".to_owned(), "ignores tools"),
         (format!("<tool_call>{tools}{{{{ messages[:3] }}}}"), "drops tool results"),
         (format!("<tool_call>{tools}{{{{ messages[1:] }}}}"), "drops the system prompt"),
         (format!("<tool_call><arg_key>{tools}{{{{ messages }}}}"), "does not come back when read as glm"),
         (format!("{tools}{{{{ messages }}}}"), "unknown"),
+        (
+            include_str!("../../tests/fixtures/chat/chat_template.jinja").replace("think>", "muse>"),
+            "graded as speech",
+        ),
     ] {
         let error = chat_of(&source).check_tool_use().unwrap_err();
         assert!(error.to_string().contains(cause), "{error}");
@@ -246,4 +227,51 @@ fn decoding_keeps_markers_and_whole_characters() {
     assert!(
         chat.encode(&chat.quote("<|end|><|turn|>user </think>")).unwrap().iter().all(|&token| token < 256)
     );
+}
+
+#[test]
+fn a_dialect_is_not_checked_against_calls_of_our_own_writing() {
+    let source =
+        "<tool_call>{{ tools | tojson }}{% for message in messages %}{{ message.content }}{% endfor %}";
+    let chat =
+        |name| chat_with(source, &ChatOptions { dialect: Dialect::named(name), ..ChatOptions::default() });
+    chat("hermes").unwrap().check_tool_use().unwrap();
+    assert!(chat("glm").unwrap().check_tool_use().unwrap_err().to_string().contains("asks for hermes calls"));
+}
+
+#[test]
+fn thinking_is_switched_or_already_as_asked_or_refused() {
+    for (source, off_and_on) in [
+        ("{{ 'on' if enable_thinking else 'off' }}", [Some("off"), Some("on")]),
+        ("{{ 'on' if thinking else 'off' }}", [Some("off"), Some("on")]),
+        ("never", [Some("never"), None]),
+        ("<think>", [None, Some("<think>")]),
+        ("{# <think> #}", [None, None]),
+    ] {
+        let prompts = [false, true].map(|on| {
+            let chat = chat_with(source, &ChatOptions { thinking: Some(on), ..ChatOptions::default() });
+            chat.ok().map(|chat| chat.prompt(&[], &[], "").unwrap().text)
+        });
+        assert_eq!(prompts.each_ref().map(Option::as_deref), off_and_on, "{source}");
+    }
+}
+
+#[test]
+fn a_judge_with_thinking_off_cannot_open_its_reasoning() {
+    let reasons = |arguments| {
+        let options = ChatOptions { arguments, ..ChatOptions::default() };
+        let chat = chat_with("{# <think> #}{{ enable_thinking }}", &options).unwrap();
+        chat.lead_to_answer(chat.prompt(&[], &[], "").unwrap(), 9).unwrap().1.is_some()
+    };
+    assert!(reasons(Vec::new()));
+    assert!(!reasons(vec![("enable_thinking".to_owned(), false.into())]));
+}
+
+#[test]
+fn a_call_of_special_tokens_is_still_a_call() {
+    let chat = chat_of("<|tool_call>");
+    let tokens = chat.encode("<|tool_call>call:list_cards{}<tool_call|><|tool_response>").unwrap();
+    assert_eq!(chat.tokenizer.decode(&tokens, true).unwrap(), "call:list_cards{}<tool_call|>");
+    let reply = chat.dialect.read(&chat.decode(&tokens).unwrap(), &[], false).reply;
+    assert_eq!((reply.tool_calls[0].name.as_str(), reply.content.as_deref()), ("list_cards", Some("")));
 }

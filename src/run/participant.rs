@@ -62,7 +62,7 @@ impl Applicant {
         applicant
             .chat
             .check_tool_use()
-            .with_context(|| format!("{name} cannot be a candidate (see docs/chat.md)"))?;
+            .with_context(|| format!("{name} cannot be a candidate (see docs/templates.md)"))?;
         Ok(applicant)
     }
 

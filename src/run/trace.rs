@@ -114,7 +114,7 @@ impl Tally {
         let of_replies = [
             (self.cut_at_token_limit, "cut at --max-tokens and graded as they stood"),
             (self.cut_at_context, "cut at the end of the context and graded as they stood"),
-            (self.broken_calls, "with a tool call that could not be read and stayed text"),
+            (self.broken_calls, "with what looked like a tool call, could not be read and stayed text"),
             (self.unclosed_reasoning, "whose reasoning never ended, graded as empty"),
             (self.moved_text, "whose prompt had text put back before its call, to stay in the model's turn"),
         ];

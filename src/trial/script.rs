@@ -12,7 +12,7 @@ use crate::{gates, judge};
 
 #[derive(Debug)]
 pub struct Script {
-    replies: Vec<Reply>,
+    pub replies: Vec<Reply>,
     judge: Option<Value>,
     resolver: Option<Value>,
 }
@@ -22,7 +22,7 @@ impl Script {
         Script::from_value(&suite::read_json(path)?).with_context(|| path.display().to_string())
     }
 
-    pub(super) fn from_value(script: &Value) -> Result<Script> {
+    pub fn from_value(script: &Value) -> Result<Script> {
         let replies =
             script["replies"].as_list().context("a script must be an object with a list of `replies`")?;
         let read = |(index, reply)| read_reply(reply).with_context(|| format!("`replies[{index}]`"));

@@ -50,16 +50,25 @@ pub fn split(text: &str, reasoning_opened: bool) -> Parts<'_> {
                     .then(|| vec![call])
             });
             if !is_call {
-                let (body, _) = until_any(&mut cursor, &ENDS);
-                speak(&message[..header.len() + MESSAGE.len() + body.len()], &mut parts);
+                speak(&message[..header.len() + MESSAGE.len() + body(&mut cursor).len()], &mut parts);
             }
         } else if name_after(header, CHANNEL) == Some("analysis") {
             reason(&mut cursor, &mut parts);
         } else {
-            speak(until_any(&mut cursor, &ENDS).0, &mut parts);
+            speak(body(&mut cursor), &mut parts);
         }
     }
     parts
+}
+
+/// Speech also ends where a header starts, so that a missing `<|end|>` lets no reasoning into it.
+fn body<'a>(cursor: &mut Cursor<'a>) -> &'a str {
+    let text = cursor.rest;
+    let (body, end) = until_any(cursor, &[ENDS[0], ENDS[1], ENDS[2], START, CHANNEL]);
+    if end == Some(CHANNEL) {
+        cursor.rest = &text[body.len()..];
+    }
+    body
 }
 
 fn reason<'a>(cursor: &mut Cursor<'a>, parts: &mut Parts<'a>) {

@@ -11,7 +11,11 @@ const COHERE_KEYS: Keys = ["tool_name", "parameters"];
 const LLAMA3_KEYS: Keys = ["name", "parameters"];
 
 fn from_object(call: &Value, [name, arguments]: Keys) -> Option<ToolCall> {
-    Some(tool_call(call[name].as_str()?, &call[arguments]))
+    // Arguments under another key must not turn into a call without any.
+    let is_bare =
+        || call.entries().all(|(key, _)| [name, "type", "id", "tool_call_id"].contains(&key.as_str()));
+    let name = call[name].as_str()?;
+    (call.get(arguments).is_some() || is_bare()).then(|| tool_call(name, &call[arguments]))
 }
 
 fn to_object(call: &Call, [name, arguments]: Keys) -> Value {
@@ -92,7 +96,10 @@ pub fn has_llama3_shape(text: &str) -> bool {
 pub fn read_llama3(cursor: &mut Cursor, _: &[Value]) -> Option<Vec<ToolCall>> {
     let read_one = |cursor: &mut Cursor| {
         let call = cursor.json()?;
-        from_object(&call, [LLAMA3_KEYS, USUAL_KEYS].into_iter().find(|[_, key]| call.get(key).is_some())?)
+        let keys = [LLAMA3_KEYS, USUAL_KEYS].into_iter().find(|[_, key]| call.get(key).is_some())?;
+        let has_object =
+            |call: &ToolCall| call.arguments.trim_start().starts_with('{') || call.arguments == "null";
+        from_object(&call, keys).filter(has_object)
     };
     let mut calls = vec![read_one(cursor)?];
     loop {

@@ -22,7 +22,11 @@ impl Notation {
         if cursor.eat("[") {
             cursor.list("]", member).map(Value::List)
         } else if self == Self::Python && cursor.eat("(") {
-            cursor.list(")", member).map(Value::List)
+            let inside = cursor.rest;
+            let mut members = cursor.list(")", member)?;
+            // Without a comma, brackets make no tuple.
+            let has_comma = inside[..inside.len() - cursor.rest.len() - 1].trim_end().ends_with(',');
+            if members.len() == 1 && !has_comma { members.pop() } else { Some(Value::List(members)) }
         } else if cursor.eat("{") {
             let entries = cursor.list("}", |cursor| {
                 let key = self.key(cursor)?;
@@ -33,7 +37,9 @@ impl Notation {
         } else if self.sees_string(cursor) {
             string(cursor).map(Value::Str)
         } else {
-            scalar(cursor.word(|c| c.is_ascii_alphanumeric() || "+-._".contains(c))?)
+            // Only in Python is 44_10 a number.
+            let signs = if self == Self::Python { "+-._" } else { "+-." };
+            scalar(cursor.word(|c| c.is_ascii_alphanumeric() || signs.contains(c))?)
         }
     }
 

@@ -4,6 +4,8 @@ mod cursor;
 mod gemma4;
 mod harmony;
 mod json;
+#[cfg(test)]
+mod linear_time;
 mod literal;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
@@ -81,6 +83,9 @@ pub struct Reading {
 /// of the reply, so the bound keeps reading linear in its length.
 const MAX_FAILED_READS: usize = 64;
 
+/// What is left of a call whose opener the model forgot.
+const INNER_MARKERS: [&str; 5] = ["</tool_call>", "<tool_call|>", "<function=", "[ARGS]", "functools["];
+
 /// A reply, as far as it has been read.
 #[derive(Default)]
 struct Parts<'a> {
@@ -143,9 +148,7 @@ impl Dialect {
     pub fn read(&self, text: &str, tools: &[Value], reasoning_opened: bool) -> Reading {
         let parts = self.split(text, tools, reasoning_opened);
         let speech = parts.speech.trim();
-        let mut openers = DIALECTS.iter().flat_map(Self::call_openers);
-        let broken_call = openers.any(|opener| speech.contains(opener))
-            || matches!(self.calls.syntax, Syntax::Inline { unmarked: Some(has_shape), .. } if has_shape(speech));
+        let broken_call = self.looks_like_call(speech);
         let reasoning: Vec<&str> =
             parts.reasoning.iter().map(|text| text.trim()).filter(|text| !text.is_empty()).collect();
         let reply = Reply {
@@ -154,6 +157,16 @@ impl Dialect {
             tool_calls: parts.calls,
         };
         Reading { reply, broken_call, unclosed_reasoning: parts.unclosed_reasoning }
+    }
+
+    /// Any dialect's marker counts, since a wrong dialect gives a low score and no other sign.
+    fn looks_like_call(&self, speech: &str) -> bool {
+        let mut markers = DIALECTS.iter().flat_map(Self::call_openers).chain(&INNER_MARKERS);
+        let unfenced = speech.trim_start_matches('`').trim_start_matches("json").trim_start();
+        markers.any(|marker| speech.contains(marker))
+            || matches!(self.calls.syntax, Syntax::Inline { unmarked: Some(has_shape), .. } if has_shape(speech))
+            || unfenced.starts_with(['{', '[']) && json::has_llama3_shape(unfenced)
+            || pythonic::has_shape(unfenced)
     }
 
     fn split<'a>(&self, text: &'a str, tools: &[Value], reasoning_opened: bool) -> Parts<'a> {

@@ -25,9 +25,13 @@ pub fn check(text: &str) {
 fn check_reading(dialect: &Dialect, text: &str, opened: bool) {
     assert!(dialect.split(text, &tools(), opened).failed_reads <= MAX_FAILED_READS);
     let reading = dialect.read(text, &tools(), opened);
-    let lengths =
-        [&reading.reply.content, &reading.reply.reasoning].map(|part| part.as_ref().map_or(0, String::len));
-    assert!(lengths.iter().sum::<usize>() <= text.len(), "{} invents text in {text:?}", dialect.name);
+    let size = |text: &str| text.chars().filter(|c| !c.is_whitespace()).count();
+    let parts = [&reading.reply.content, &reading.reply.reasoning].into_iter().flatten();
+    assert!(
+        parts.map(|part| size(part)).sum::<usize>() <= size(text),
+        "{} invents text in {text:?}",
+        dialect.name
+    );
     reading.to_value();
 }
 

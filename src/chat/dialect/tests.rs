@@ -40,6 +40,7 @@ fn hermes() {
             ),
             (r#"<tool_call>{"name": "f", "arguments": "{\"a\": \"0071\"}"}"#, "||f{'a': '0071'}"),
             (r#"<tool_call>{"name": "f", "arguments": "[]"}"#, "||f[]"),
+            (r#"<tool_call>{"name": "f", "parameters": {"a": 1}}</tool_call>"#, "|TEXT|!"),
             (r#"Like {"name": "f", "arguments": {}}"#, "|TEXT|"),
             (r#"[TOOL_CALLS][{"name": "f", "arguments": {}}]"#, "|TEXT|!"),
         ],
@@ -106,6 +107,7 @@ fn gemma4() {
                 "||f{'ids': ['0042', '0043'], 'm': {'k': 1000.0}}",
             ),
             (r#"<|tool_call>call:f{query:FD rates, senior<|"|>,limit:3}<tool_call|>"#, "|TEXT|!"),
+            ("<|tool_call>call:f{id:44_10}<tool_call|>", "|TEXT|!"),
             ("<|tool_call>call:f(a=1)<tool_call|>", "|TEXT|!"),
         ],
     );
@@ -121,6 +123,7 @@ fn pythonic() {
                 r#"<|python_tag|>[f(a=(1_000, .5, true,), b="""\x41\101\u20b9\ud83d\ude4f\d"'""",)]"#,
                 r#"||f{'a': [1000, 0.5, True], 'b': 'AA₹🙏\\d"\''}"#,
             ),
+            ("[f(a=(-5), b=('x', ), c=())]", "||f{'a': -5, 'b': ['x'], 'c': []}"),
             ("[f('positional')]", "|TEXT|!"),
             ("[f(a=007)]", "|TEXT|!"),
             ("See [f(a=1)]", "|TEXT|"),
@@ -140,6 +143,7 @@ fn harmony() {
             ("<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>fin", "Hm.||"),
             ("<|channel|>analysis<|message|>Hm", "Hm||…"),
             ("<|channel|>commentary to=functions.f", "|TEXT|!"),
+            ("<|channel|>final<|message|>Yes.<|channel|>analysis<|message|>Hm.<|end|>", "Hm.|Yes.|"),
             ("Yes.", "|Yes.|"),
         ],
     );
@@ -163,69 +167,25 @@ fn lists_of_json_calls() {
                 r#"|{"name": "g", "parameters": {|f{}!"#,
             ),
             (r#"I will send {"name": "f", "parameters": {}}"#, "|TEXT|!"),
+            (r#"{"name": "Savings", "parameters": ["rate"]}"#, "|TEXT|!"),
             (r#"{"name": "Asha"}"#, "|TEXT|"),
         ],
     );
 }
 
-const SYNTAX: [&str; 48] = [
-    "{",
-    "}",
-    "[",
-    "]",
-    "(",
-    ")",
-    ",",
-    ":",
-    "=",
-    ";",
-    "\"",
-    "'",
-    "\\",
-    "\\u",
-    "\n",
-    " ",
-    "<",
-    ">",
-    "<|",
-    "f",
-    "text",
-    "-1",
-    "0.5",
-    "True",
-    "null",
-    "₹",
-    "शेष",
-    "🙏",
-    "\"name\"",
-    "\"arguments\"",
-    "call:",
-    "<tool_call|>",
-    "</tool_call>",
-    "<function=",
-    "</function>",
-    "<parameter=",
-    "<arg_key>",
-    "</arg_key>",
-    "<arg_value>",
-    "[ARGS]",
-    "<|channel|>",
-    "<|message|>",
-    "<|end|>",
-    "<|start|>assistant",
-    "analysis",
-    "</parameter>",
-    "</arg_value>",
-    "<|\"|>",
-];
-/// The last of `SYNTAX`, which some dialects have no way to write in a string.
-const UNESCAPABLE: usize = 3;
+/// Pieces of every dialect, with `·` between them.
+const SYNTAX: &str = "{·}·[·]·(·)·,·:·=·;·\"·'·\\·\\u·\n· ·<·>·<|·f·text·-1·0.5·True·null·₹·शेष·🙏·\"name\"·\"arguments\"·\
+    call:·<tool_call|>·</tool_call>·<function=·</function>·<parameter=·<arg_key>·</arg_key>·<arg_value>·[ARGS]·\
+    <|channel|>·<|message|>·<|end|>·<|start|>assistant·analysis·final";
+/// Pieces that some dialects have no way to write in a string.
+const UNESCAPABLE: [&str; 3] = ["</parameter>", "</arg_value>", "<|\"|>"];
 
-fn random_text(random: &mut ChaCha8Rng, syntax: &[&'static str]) -> String {
+fn random_text(random: &mut ChaCha8Rng, more: &[&'static str]) -> String {
+    let syntax: Vec<&str> = SYNTAX.split('·').chain(more.iter().copied()).collect();
     let piece = |_| {
         let dialect = DIALECTS.choose(random).unwrap();
         let markers = [dialect.call_openers()[0], dialect.thinking.open, dialect.thinking.close];
-        let pieces = if random.random_ratio(1, 5) { &markers } else { syntax };
+        let pieces = if random.random_ratio(1, 5) { &markers[..] } else { &syntax };
         *pieces.choose(random).unwrap()
     };
     (0..12).map(piece).collect()
@@ -234,8 +194,7 @@ fn random_text(random: &mut ChaCha8Rng, syntax: &[&'static str]) -> String {
 fn random_calls(random: &mut ChaCha8Rng) -> Vec<Value> {
     let count = random.random_range(1..4);
     let call = |_| {
-        let [text, member, entry] =
-            [(); 3].map(|()| random_text(random, &SYNTAX[..SYNTAX.len() - UNESCAPABLE]));
+        let [text, member, entry] = [(); 3].map(|()| random_text(random, &[]));
         let arguments = object! {
             "text" => text,
             "count" => f64::from(random.random::<i32>()) * 10_f64.powi(random.random_range(-20..20)),
@@ -280,7 +239,7 @@ fn a_cut_call_never_gives_a_cut_value() {
 fn no_text_breaks_a_reader() {
     let mut random = ChaCha8Rng::seed_from_u64(2);
     for _ in 0..1000 {
-        let noise = random_text(&mut random, &SYNTAX);
+        let noise = random_text(&mut random, &UNESCAPABLE);
         check(&noise);
         let mut text = DIALECTS.choose(&mut random).unwrap().write(&random_calls(&mut random));
         let start = text.floor_char_boundary(random.random_range(0..text.len()));
@@ -298,12 +257,14 @@ fn no_text_breaks_a_reader() {
 }
 
 #[test]
-fn a_reply_that_loops_on_broken_calls_is_passed_over_a_bounded_number_of_times() {
-    for dialect in DIALECTS {
-        let call = dialect.write(&[object! { "name" => "f", "arguments" => object! { "text" => "CUT" } }]);
-        let broken = format!("<|python_tag|><|end|>{}", call.split_once("CUT").unwrap().0);
-        let text = broken.repeat(5000);
-        assert_eq!(dialect.split(&text, &tools(), false).failed_reads, MAX_FAILED_READS, "{}", dialect.name);
-        assert!(dialect.read(&text, &tools(), false).broken_call);
+fn a_call_in_another_dialect_is_counted_as_broken() {
+    let calls = [object! { "name" => "f", "arguments" => object! { "text" => "a" } }];
+    for writer in DIALECTS {
+        for reader in DIALECTS.iter().filter(|reader| reader.name != writer.name) {
+            let Reading { reply, broken_call, .. } = reader.read(&writer.write(&calls), &tools(), false);
+            assert!(broken_call && reply.tool_calls.is_empty(), "{} as {}", writer.name, reader.name);
+        }
     }
+    assert_read("qwen-xml", &[("<function=g>\n</function>", "|TEXT|!")]);
+    assert_read("hermes", &[("```json\n{\"name\": \"g\", \"arguments\": {}}\n```", "|TEXT|!")]);
 }
