@@ -5,6 +5,7 @@ mod chat_flags;
 mod gpu;
 mod inspect;
 mod merge;
+mod models;
 mod replay_requests;
 mod run;
 mod smoke;
@@ -35,6 +36,8 @@ enum Command {
     /// Show what a model is sent, or how its text is read
     #[command(subcommand)]
     Inspect(inspect::Subject),
+    /// List the model families that run, and the presets
+    Models(models::Arguments),
     /// Time recorded requests, for scripts/peer-bench
     #[command(hide = true)]
     ReplayRequests(replay_requests::Arguments),
@@ -70,6 +73,7 @@ pub fn main() -> ExitCode {
         Command::Merge(arguments) => merge::execute(arguments),
         Command::Smoke(arguments) => smoke::execute(arguments),
         Command::Inspect(subject) => inspect::execute(subject),
+        Command::Models(arguments) => models::execute(arguments),
         Command::ReplayRequests(arguments) => replay_requests::execute(arguments),
         #[cfg(feature = "cuda")]
         Command::GpuCheck(arguments) => gpu::check(arguments),

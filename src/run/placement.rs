@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::devices::Profile;
 use crate::engine::{PoolSize, Workload};
-use crate::model::{Description, SelfAttention};
+use crate::model::{Description, Layer};
 
 /// A model and its work, on devices that are taken to be alike.
 pub struct Fitting<'a> {
@@ -32,9 +32,13 @@ impl Need {
     }
 }
 
-fn cache_bytes(attention: &SelfAttention, pools: &[PoolSize]) -> usize {
-    let pool = pools.iter().find(|pool| pool.window == attention.window);
-    pool.map_or(0, |pool| pool.pages).saturating_mul(attention.page_bytes())
+fn cache_bytes(layer: &Layer, pools: &[PoolSize]) -> usize {
+    let cost = layer.cost();
+    pools
+        .iter()
+        .find(|pool| pool.window == cost.window)
+        .map_or(0, |pool| pool.pages)
+        .saturating_mul(cost.page_bytes)
 }
 
 impl Fitting<'_> {
@@ -48,21 +52,28 @@ impl Fitting<'_> {
         plan.map(|plan| plan.pools).unwrap_or_default()
     }
 
-    fn work_bytes(&self) -> usize {
+    /// A device's engines take turns with one set of activations.
+    fn work_bytes(&self, has_head: bool) -> usize {
         let Profile { step_rows, most_conversations, reserve_bytes, counts_activations, .. } = self.profile;
-        let logits = most_conversations * self.description.vocabulary * size_of::<f32>();
-        reserve_bytes + if counts_activations { step_rows * self.description.row_bytes() + logits } else { 0 }
+        let logits =
+            usize::from(has_head) * most_conversations * self.description.vocabulary * size_of::<f32>();
+        reserve_bytes
+            + if counts_activations {
+                step_rows * self.description.row_bytes() + self.description.widened_bytes() + logits
+            } else {
+                0
+            }
     }
 
     fn need(&self, layers: Range<usize>, engines: usize, pools: &[PoolSize]) -> Need {
-        let cache =
-            self.description.layers[layers.clone()].iter().map(|layer| cache_bytes(&layer.attention, pools));
+        let cache = self.description.layers[layers.clone()].iter().map(|layer| cache_bytes(layer, pools));
+        let work = self.work_bytes(layers.end == self.layer_bytes.len());
         let is_whole = layers.len() == self.layer_bytes.len();
         let weights = if is_whole { self.weight_bytes } else { self.layer_bytes[layers].iter().sum() };
         Need {
             weights: weights * self.profile.size_factor,
             cache: cache.fold(0, usize::saturating_add).saturating_mul(engines * self.profile.size_factor),
-            work: engines * self.work_bytes(),
+            work,
         }
     }
 
@@ -102,7 +113,7 @@ impl Fitting<'_> {
 
     /// Balanced for the given budget, or for about the default one; or else for the least.
     pub fn stages(&self, count: usize, budget: Option<usize>) -> Option<Vec<Range<usize>>> {
-        let spare = self.free_bytes.saturating_sub(self.weight_bytes / count + count * self.work_bytes());
+        let spare = self.free_bytes.saturating_sub(self.weight_bytes / count + self.work_bytes(false));
         let balanced = self.cut(count, budget.unwrap_or(spare))?;
         let must_fit = budget.unwrap_or(0);
         if self.fits(&balanced, must_fit) { Some(balanced) } else { self.cut(count, must_fit) }
@@ -122,8 +133,7 @@ impl Fitting<'_> {
         while too_large - fitting > 1 {
             let middle = fitting.midpoint(too_large);
             let pools = self.pools(middle);
-            let largest =
-                self.description.layers.iter().map(|layer| cache_bytes(&layer.attention, &pools)).max();
+            let largest = self.description.layers.iter().map(|layer| cache_bytes(layer, &pools)).max();
             if self.fits(stages, middle) && largest <= Some(self.profile.largest_cache_bytes) {
                 fitting = middle;
             } else {
@@ -175,7 +185,8 @@ mod tests {
             (8, 79, Some(2)),
             (3, 79, Some(3)),
             (8, 47, Some(4)),
-            (7, 47, Some(7)),
+            (5, 47, Some(5)),
+            (8, 31, Some(8)),
             (1, 79, None),
         ] {
             let fitting = fitting(&description, &layer_bytes, free * GIB);
@@ -194,7 +205,7 @@ mod tests {
         let description = crate::model::describe_config(&config).unwrap();
         let fitting = fitting(&description, &[GIB; 18], 40 * GIB);
         // Layers 10 and 11 are the last window layer and the last full one with caches of their own.
-        assert_eq!(fitting.stages(3, None).unwrap().last(), Some(&(10..18)));
-        assert!(fitting.stages(11, None).is_some() && fitting.stages(12, None).is_none());
+        assert_eq!(fitting.stages(11, None).unwrap().last(), Some(&(10..18)));
+        assert!(fitting.stages(12, None).is_none());
     }
 }

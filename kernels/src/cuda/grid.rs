@@ -12,6 +12,9 @@ pub const CHUNK: usize = 8;
 /// Activations have room for a whole number of these, since `--exact` multiplies this many at a time.
 pub const ROW_BLOCK: usize = 256;
 
+/// A large matrix goes up in parts of about this many values, so that the host never holds it twice.
+const UPLOAD_VALUES: usize = 1 << 20;
+
 /// f32 rows lie end to end; bf16 rows are padded with zeros to whole chunks.
 #[derive(Clone)]
 pub struct Grid<T> {
@@ -45,7 +48,13 @@ impl<T: Element> Grid<T> {
     /// For what keeps its shape.
     pub fn of(gpu: &Gpu, values: &Tensor) -> Result<Self> {
         let (count, width) = values.dims2()?;
-        Ok(Self { buffer: Buffer::of(gpu, &Self::padded(values)?)?, count, width })
+        let mut grid = Self { buffer: Buffer::default(), count, width };
+        grid.buffer.reserve(gpu, count * grid.stride())?;
+        let part_rows = UPLOAD_VALUES.div_ceil(width.max(1));
+        for first in (0..count).step_by(part_rows) {
+            grid.write_rows(gpu, first, &values.narrow(0, first, part_rows.min(count - first))?)?;
+        }
+        Ok(grid)
     }
 
     pub fn zeros(gpu: &Gpu, count: usize, width: usize) -> Result<Self> {
@@ -105,23 +114,5 @@ impl<T: Element> Grid<T> {
         let values = values.force_contiguous()?;
         self.reshape(gpu, count, width)?;
         Ok(self.view()?.slice_set(&values, 0, 0)?)
-    }
-}
-
-/// A gate's rows and then an up projection's, each half padded with zero rows to whole chunks. So the
-/// product's halves are aligned, and its padding gates to zero.
-#[derive(Clone)]
-pub struct GatedMatrix {
-    pub matrix: Matrix,
-    /// Of one half, without the padding.
-    pub width: usize,
-}
-
-impl GatedMatrix {
-    pub fn of(gpu: &Gpu, gate_then_up: &Tensor) -> Result<Self> {
-        let (rows, inputs) = gate_then_up.dims2()?;
-        let (width, halves) = (rows / 2, gate_then_up.reshape((2, rows / 2, inputs))?);
-        let padded = halves.pad_with_zeros(1, 0, width.next_multiple_of(CHUNK) - width)?;
-        Ok(Self { matrix: Matrix::of(gpu, &padded.reshape(((), inputs))?)?, width })
     }
 }
