@@ -54,14 +54,10 @@ fn a_run_stores_and_prints_its_report() {
 #[test]
 fn verdict_only_gives_the_same_verdicts_and_can_be_completed() {
     let scratch = Scratch::with_models(&["granite"]);
-    let run = |flags: &str| {
-        scratch
-            .run(&format!(
-                "{} --passes 1 --model granite --json {flags}",
-                RUN.replace("--limit 3", "--limit 8")
-            ))
-            .exits(0)
-    };
+    // A gate fails the first case unless the right tool is called, and the second only if any is.
+    let cases = "--only starter.accounts.enough_for_school_fee --only starter.capability.tenant_balance";
+    let command = format!("run --cases starter {cases} --passes 4 --max-tokens 2 --judge-reasoning-tokens 8");
+    let run = |flags: &str| scratch.run(&format!("{command} --model granite --json {flags}")).exits(0);
     let verdicts = |id: &str| -> Vec<_> {
         let scores =
             scratch.stored(id, &["score.json"]).into_values().map(|text| text.parse::<Value>().unwrap());

@@ -118,7 +118,6 @@ impl Chat {
             template,
             dialect,
             knows_dialect,
-
             stop_tokens,
             tokenizer_file,
             tokenizer,
