@@ -21,21 +21,25 @@ pub fn environment() -> Result<Environment<'static>, Error> {
     environment.set_formatter(|out, _, value| out.write_str(&string(value)?).map_err(Error::from));
     environment.add_filter("string", string);
     environment.add_filter("tojson", to_json);
+    environment.add_test("iterable", is_collection);
+    environment.add_test("sequence", is_collection);
     environment.add_function("raise_exception", |message: String| Err::<Jinja, _>(refusal(message)));
     Ok(environment)
+}
+
+/// The start of the day that `date` begins with, in a `strftime` format.
+pub fn format_date(date: &str, format: &str) -> Result<String, Error> {
+    let (day, _) = NaiveDate::parse_and_remainder(date, "%Y-%m-%d")
+        .map_err(|_| refusal(format!("the template prints the date, and `{date}` is not YYYY-MM-DD")))?;
+    let mut text = String::new();
+    write!(text, "{}", day.and_time(chrono::NaiveTime::MIN).format(format))?;
+    Ok(text)
 }
 
 /// `strftime_now`, for a clock that stands at the start of `date`.
 pub fn clock(date: &str) -> Jinja {
     let date = date.to_owned();
-    Jinja::from_function(move |format: String| {
-        let day = NaiveDate::parse_and_remainder(&date, "%Y-%m-%d");
-        let (day, _) = day
-            .map_err(|_| refusal(format!("the template prints the date, and `{date}` is not YYYY-MM-DD")))?;
-        let mut text = String::new();
-        write!(text, "{}", day.and_time(chrono::NaiveTime::MIN).format(&format))?;
-        Ok::<_, Error>(text)
-    })
+    Jinja::from_function(move |format: String| format_date(&date, &format))
 }
 
 pub fn to_jinja(value: &Value) -> Jinja {
@@ -69,6 +73,12 @@ fn from_jinja(value: &Jinja) -> Result<Value, Error> {
         }
         other => return Err(refusal(format!("{other} has no JSON form"))),
     })
+}
+
+/// jinja2 takes strings and mappings for sequences, and `None` for no iterable; minijinja does neither.
+fn is_collection(value: &Jinja) -> bool {
+    use ValueKind::{Iterable, Map, Seq, String, Undefined};
+    matches!(value.kind(), Undefined | String | Seq | Map | Iterable)
 }
 
 /// Python's `str`.
