@@ -21,7 +21,9 @@ fn answer(root: &Path, path: &str) -> (u16, &'static str, Vec<u8>) {
     let found = |value: Value| (200, "", value.to_string().into_bytes());
     let parts: Vec<&str> = path.split('?').next().unwrap().split('/').skip(1).collect();
     match parts[..] {
-        ["lab", "tiny", "resolve", "main" | COMMIT, name] => file(root.join("granite").join(name)),
+        ["lab", "tiny", "resolve", "main" | COMMIT, name] | ["microsoft", "phi-4", "resolve", _, name] => {
+            file(root.join("granite").join(name))
+        }
         ["lab", "tiny", ..] => (404, "RevisionNotFound", Vec::new()),
         ["lab", "gated", ..] => (401, "GatedRepo", Vec::new()),
         ["reference", ref rest @ ..] => file(root.join("site").join(rest.join("/"))),
@@ -94,6 +96,21 @@ fn a_model_and_the_default_suite_are_downloaded_and_then_work_offline() {
     let offline = hub.scratch.run(&format!("{command}@{COMMIT} --run-id offline")).exits(0).json();
     assert_eq!(offline["meta"]["ibb_local"]["suite"], meta["ibb_local"]["suite"]);
     assert_eq!(hub.scratch.results("offline"), hub.scratch.results("lab_tiny"));
+}
+
+#[test]
+fn a_preset_brings_its_settings_unless_a_flag_overrules_them() {
+    let hub = Hub::start();
+    let tool_format = |flags: &str| {
+        let summary =
+            hub.run(&format!("{SHORT_RUN} --cases starter --fresh --model {flags}")).exits(0).json();
+        let is_named = summary["ibb_local"]["notices"].to_string().contains("described in the system prompt");
+        (summary["meta"]["ibb_local"]["play"]["tool_format"].clone(), is_named)
+    };
+    assert_eq!(tool_format("phi-4"), (json!("prompt"), true));
+    for flags in ["phi-4 --tool-format template", "phi-4 --chat-template granite/chat_template.jinja"] {
+        assert_eq!(tool_format(flags), (Value::Null, false), "{flags}");
+    }
 }
 
 #[test]

@@ -108,7 +108,7 @@ fn displaced_text_is_put_back_until_the_user_speaks() {
 
 #[test]
 fn the_prompt_convention_needs_only_plain_roles() {
-    let options = ChatOptions { tools_in_prompt: true, ..ChatOptions::default() };
+    let options = ChatOptions { tools_in_prompt: Some(true), ..ChatOptions::default() };
     let chat =
         chat_with("{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}", &options).unwrap();
     chat.check_tool_use().unwrap();

@@ -58,9 +58,13 @@ pub struct Prompt {
 }
 
 /// `None` if the template gives no sign and the user no name.
-fn choose_dialect(template: &Template, options: &ChatOptions) -> Result<Option<Dialect>> {
+fn choose_dialect(
+    template: &Template,
+    options: &ChatOptions,
+    tools_in_prompt: bool,
+) -> Result<Option<Dialect>> {
     let detected = Dialect::detect(&template.source);
-    if !options.tools_in_prompt {
+    if !tools_in_prompt {
         return Ok(options.dialect.or(detected));
     }
     ensure!(
@@ -102,7 +106,8 @@ impl Chat {
     ) -> Result<Self> {
         let cannot_chat = || format!("cannot chat with {}", files.name);
         let mut template = Template::load(files, options, role).with_context(cannot_chat)?;
-        let dialect = choose_dialect(&template, options)?;
+        let tools_in_prompt = options.describes_tools(files, role);
+        let dialect = choose_dialect(&template, options, tools_in_prompt)?;
         template.configure(options, &dialect.unwrap_or(HERMES), role).with_context(cannot_chat)?;
         let stop_tokens = stops::stop_tokens(files, &template, dialect, &tokenizer)?;
         let mut markers: Vec<_> = tokenizer
@@ -114,7 +119,7 @@ impl Chat {
         markers.sort_unstable();
         let (knows_dialect, dialect) = (dialect.is_some(), dialect.unwrap_or(HERMES));
         Ok(Self {
-            habits: Habits::of(&template, &dialect, options.tools_in_prompt),
+            habits: Habits::of(&template, &dialect, tools_in_prompt),
             template,
             dialect,
             knows_dialect,

@@ -22,7 +22,8 @@ fn templates() -> Vec<Value> {
 }
 
 fn candidate(row: &Value) -> Chat {
-    let options = ChatOptions { tools_in_prompt: !row["takes_tools"].is_truthy(), ..ChatOptions::default() };
+    let options =
+        ChatOptions { tools_in_prompt: Some(!row["takes_tools"].is_truthy()), ..ChatOptions::default() };
     chat_with(&str_of(&row["source"]), &options).unwrap()
 }
 

@@ -73,7 +73,7 @@ impl Template {
                 .and_then(|source| Self::new(&source, special_tokens))
                 .with_context(|| format!("check {flag} {}", path.display())),
             None => {
-                let with_tools = role == Role::Candidate && !options.tools_in_prompt;
+                let with_tools = role == Role::Candidate && !options.describes_tools(files, role);
                 let source = find_source(files, &tokenizer_config, with_tools)?.with_context(|| {
                     format!("{} has no chat template in chat_template.jinja or tokenizer_config.json; use its instruction-tuned version, or give {flag}", files.name)
                 })?;

@@ -33,7 +33,7 @@ pub struct CandidateChat {
     /// How the model writes tool calls [default: detected from the template]
     #[arg(long, value_parser = dialect(), requires = "model", help_heading = "Chat")]
     dialect: Option<Dialect>,
-    /// `prompt` describes the tools in the system prompt, for a template that ignores them [default: template]
+    /// `prompt` describes the tools in the system prompt, for a template that ignores them [default: the preset's, else template]
     #[arg(long, value_enum, value_name = "FORMAT", requires = "model", help_heading = "Chat")]
     tool_format: Option<ToolFormat>,
 }
@@ -58,7 +58,7 @@ impl From<CandidateChat> for ChatOptions {
             arguments: flags.template_arg,
             thinking: flags.thinking.map(|switch| switch == Switch::On),
             dialect: flags.dialect,
-            tools_in_prompt: flags.tool_format == Some(ToolFormat::Prompt),
+            tools_in_prompt: flags.tool_format.map(|format| format == ToolFormat::Prompt),
         }
     }
 }

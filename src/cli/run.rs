@@ -3,10 +3,12 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use ibb_kernels::Quantisation;
+
 use super::chat_flags::{CandidateChat, JudgeChat};
 use super::{SharedFiles, print_outcome, values};
 use crate::devices::{DeviceChoice, DeviceList};
-use crate::run::{self, Failure, Generation, MAX_PASSES, Resources, Settings, Shard};
+use crate::run::{self, Failure, Generation, Loading, MAX_PASSES, Resources, Settings, Shard};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum BackendChoice {
@@ -16,7 +18,7 @@ enum BackendChoice {
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The candidate: a hub id, with @revision if wanted, or a folder
+    /// The candidate: a preset, a hub id with @revision if wanted, or a folder
     #[arg(long, value_name = "MODEL")]
     model: String,
     /// The judge, named like the candidate [default: the candidate]
@@ -65,9 +67,18 @@ pub struct Arguments {
     /// The most tokens in a prompt and its reply [default: the model's, at most 65536]
     #[arg(long, value_name = "N", value_parser = values::positive, help_heading = "Candidate")]
     context: Option<usize>,
+    /// A PEFT LoRA folder, merged into the candidate as it loads
+    #[arg(long, value_name = "DIR", help_heading = "Candidate")]
+    adapter: Option<PathBuf>,
+    /// Narrow the weights as they load, for a model that would not fit; it changes the replies
+    #[arg(long, value_name = "FORMAT", value_parser = values::quantisation(), help_heading = "Candidate")]
+    quantize: Option<Quantisation>,
     #[command(flatten)]
     chat: CandidateChat,
 
+    /// As --quantize, for the model in --judge
+    #[arg(long, value_name = "FORMAT", value_parser = values::quantisation(), requires = "judge", help_heading = "Judge")]
+    judge_quantize: Option<Quantisation>,
     /// A file that replaces the judge's rubric
     #[arg(long, value_name = "FILE", help_heading = "Judge")]
     judge_prompt: Option<PathBuf>,
@@ -119,7 +130,9 @@ pub struct Arguments {
 pub fn execute(arguments: Arguments) -> Result<ExitCode, Failure> {
     let outcome = run::run(&Settings {
         model: arguments.model,
+        loading: Loading { adapter: arguments.adapter, quantisation: arguments.quantize },
         judge: arguments.judge,
+        judge_loading: Loading { adapter: None, quantisation: arguments.judge_quantize },
         candidate_label: arguments.candidate_label,
         suite: arguments.shared_files.with_cases(arguments.cases),
         only: arguments.only,

@@ -1,5 +1,8 @@
 //! Parsers for flags' values, which check what they can without touching the system.
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use ibb_kernels::Quantisation;
+
 use crate::run::Shard;
 
 pub fn positive(text: &str) -> Result<usize, String> {
@@ -26,6 +29,13 @@ pub fn shard(text: &str) -> Result<Shard, String> {
         .and_then(|(index, count)| Some(Shard { index: index.parse().ok()?, count: count.parse().ok()? }))
         .filter(|shard| shard.is_valid())
         .ok_or_else(|| format!("give I/N, such as 2/8, with I from 1 to N and N at most {}", u16::MAX))
+}
+
+pub fn quantisation() -> impl TypedValueParser<Value = Quantisation> {
+    let formats = [Quantisation::Q8_0, Quantisation::Q4K];
+    PossibleValuesParser::new(formats.map(Quantisation::name)).try_map(move |name| {
+        formats.into_iter().find(|format| format.name() == name).ok_or("there is no such format")
+    })
 }
 
 /// `2GiB` and `2G` are powers of two, `2GB` is a power of ten, and a bare number is bytes.

@@ -32,7 +32,7 @@ pub struct Description {
     pub fp8_block: Option<[usize; 2]>,
     /// The format that the layers' matrices are brought to at load.
     pub quantisation: Option<Quantisation>,
-    /// Where the arithmetic knowingly differs from that of `transformers`.
+    /// Where the arithmetic knowingly differs from that of `transformers`, as the end of a sentence.
     pub caveat: Option<String>,
     /// The distinct ones.
     pub ropes: Vec<Rope>,

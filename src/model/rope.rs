@@ -131,5 +131,5 @@ pub fn caveat(parameters: Config) -> Result<Option<String>> {
         return Ok(None);
     }
     let (original, factor) = stretch(parameters)?;
-    Ok((factor > 1.0).then(|| format!("rope has its long factors at every length, where `transformers` has the short ones up to {original} tokens")))
+    Ok((factor > 1.0).then(|| format!("has its long rope factors at every length, where `transformers` has the short ones up to {original} tokens.")))
 }

@@ -32,7 +32,7 @@ use phases::Phases;
 use play::Assignment;
 use preflight::{Inputs, Setup};
 pub use replay_requests::replay_requests;
-pub use settings::{Generation, MAX_PASSES, Resources, Settings, SuiteChoice};
+pub use settings::{Generation, Loading, MAX_PASSES, Resources, Settings, SuiteChoice};
 pub use shard::Shard;
 pub use sizing::Shape;
 

@@ -1,11 +1,15 @@
 //! A model that takes part in a run, as candidate or judge, checked but not yet loaded.
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result, ensure};
+use ibb_kernels::Quantisation;
 use rayon::prelude::*;
 
+use super::settings::Loading;
 use crate::chat::{Chat, ChatOptions, Role, ToolPlace};
 use crate::hub::{ModelFiles, file_digest};
-use crate::model::{self, Description, StoredModel};
+use crate::model::{self, Adapter, Description, StoredModel};
 use crate::pyjson::{self, Value, object};
 use crate::suite::sha256_hex;
 
@@ -16,6 +20,8 @@ pub struct Applicant {
     pub files: ModelFiles,
     chat: Chat,
     limits: Limits,
+    adapter: Option<Adapter>,
+    quantisation: Option<Quantisation>,
 }
 
 #[derive(Clone, Copy)]
@@ -32,12 +38,20 @@ pub struct Participant {
     pub chat: Chat,
     pub limits: Limits,
     pub model: StoredModel,
-    /// Of the weights, the config and the tokenizer, wherever they lie.
-    pub digests: Value,
+    /// Of the weights, any adapter, the config and the tokenizer, wherever they lie.
+    digests: Value,
+    /// How it differs from the released model, as the ends of sentences about it.
+    pub departures: Vec<String>,
 }
 
 impl Applicant {
-    fn open(name: &str, context: Option<usize>, options: &ChatOptions, role: Role) -> Result<Self> {
+    fn open(
+        name: &str,
+        loading: &Loading,
+        context: Option<usize>,
+        options: &ChatOptions,
+        role: Role,
+    ) -> Result<Self> {
         let files = ModelFiles::locate(name)?;
         let Description { context: trained, vocabulary, .. } = model::describe(&files)?;
         let default_context = trained.min(DEFAULT_CONTEXT_LIMIT);
@@ -50,15 +64,22 @@ impl Applicant {
             chat: Chat::load(&files, options, role)?,
             files,
             limits: Limits { context, default_context, vocabulary },
+            adapter: loading.adapter.as_deref().map(Adapter::open).transpose()?,
+            quantisation: loading.quantisation,
         })
     }
 
-    pub fn open_judge(name: &str, options: &ChatOptions) -> Result<Self> {
-        Self::open(name, None, options, Role::Judge)
+    pub fn open_judge(name: &str, loading: &Loading, options: &ChatOptions) -> Result<Self> {
+        Self::open(name, loading, None, options, Role::Judge)
     }
 
-    pub fn open_candidate(name: &str, context: Option<usize>, options: &ChatOptions) -> Result<Self> {
-        let applicant = Self::open(name, context, options, Role::Candidate)?;
+    pub fn open_candidate(
+        name: &str,
+        loading: &Loading,
+        context: Option<usize>,
+        options: &ChatOptions,
+    ) -> Result<Self> {
+        let applicant = Self::open(name, loading, context, options, Role::Candidate)?;
         applicant
             .chat
             .check_tool_use()
@@ -74,20 +95,56 @@ impl Applicant {
         Ok(chat)
     }
 
+    /// The model's name, then its adapter's and its format's.
+    pub fn default_run_id(&self) -> String {
+        let folder = self.adapter.as_ref().and_then(|adapter| adapter.folder.canonicalize().ok());
+        let adapter = folder.and_then(|folder| Some(format!("+{}", folder.file_name()?.display())));
+        let format = self.quantisation.map(|format| format!(".{}", format.name()));
+        [self.files.plain_name()].into_iter().chain(adapter).chain(format).collect()
+    }
+
     pub fn admit(self) -> Result<Participant> {
-        let Self { files, chat, limits } = self;
-        let model = model::open(&files, None, None)?;
-        let shards = files.weights()?.par_iter().map(|path| file_digest(path)).collect::<Result<Vec<_>>>()?;
-        let digests = object! {
-            "weights_sha256" => shards,
+        let Self { files, chat, limits, adapter, quantisation } = self;
+        let adapter_files = adapter.as_ref().map(|adapter| Adapter::files(&adapter.folder));
+        let adapted = adapter.as_ref().map(|Adapter { folder, trained_on, .. }| {
+            let trained_on = trained_on.as_deref().unwrap_or("a model that it does not name");
+            format!("has the adapter {}, which was trained on {trained_on}.", folder.display())
+        });
+        let model = model::open(&files, adapter, quantisation)?;
+        let digests_of =
+            |paths: &[PathBuf]| paths.par_iter().map(|path| file_digest(path)).collect::<Result<Vec<_>>>();
+        let mut digests = object! {
+            "weights_sha256" => digests_of(&files.weights()?)?,
             "config_sha256" => file_digest(&files.config_path())?,
             "tokenizer_sha256" => file_digest(&chat.tokenizer_file)?,
         };
-        Ok(Participant { files, chat, limits, model, digests })
+        if let Some(paths) = adapter_files {
+            digests.set("adapter_sha256", digests_of(&paths)?);
+        }
+        let quantised = quantisation.map(|format| {
+            let shares = model
+                .formats
+                .iter()
+                .map(|&(format, share)| format!("{:.0}% {}", 100.0 * share, format_name(format)));
+            let shares = Vec::from_iter(shares).join(", ");
+            format!("is quantised to {} ({shares}), so its replies are not the bf16 model's.", format.name())
+        });
+        let departures =
+            [adapted, quantised, model.description.caveat.clone()].into_iter().flatten().collect();
+        Ok(Participant { files, chat, limits, model, digests, departures })
     }
 }
 
+fn format_name(format: Option<Quantisation>) -> &'static str {
+    format.map_or("bf16", Quantisation::name)
+}
+
 impl Participant {
+    pub fn has_weights_of(&self, other: &Self) -> bool {
+        self.digests == other.digests
+            && self.model.description.quantisation == other.model.description.quantisation
+    }
+
     /// All that decides its replies when it is spoken to through `chat`.
     pub fn identity(&self, chat: &Chat) -> Value {
         let (mut identity, template) = (self.digests.clone(), &chat.template);
@@ -95,7 +152,7 @@ impl Participant {
         identity.set("template_sha256", sha256_hex(template.source.as_bytes()));
         identity.set("template_tokens", Value::Object(tokens.collect()));
         identity.set("stop_tokens", pyjson::to_value(&chat.stop_tokens));
-        identity.set("number_format", "bf16");
+        identity.set("number_format", format_name(self.model.description.quantisation));
         identity.set("arithmetic_version", pyjson::to_value(&model::ARITHMETIC_VERSION));
         // Only when used, so that other runs keep their fingerprints.
         if !template.arguments.is_empty() {

@@ -61,9 +61,10 @@ impl Inputs {
         });
         let prompts =
             settings.judge_prompt.as_deref().map_or_else(|| Ok(Prompts::builtin()), Prompts::load)?;
-        let candidate = Applicant::open_candidate(&settings.model, settings.context, &settings.chat)?;
+        let candidate =
+            Applicant::open_candidate(&settings.model, &settings.loading, settings.context, &settings.chat)?;
         let run_id = settings.run_id.clone().unwrap_or_else(|| {
-            let name = candidate.files.plain_name();
+            let name = candidate.default_run_id();
             settings.shard.map(|shard| shard.run_id(&name)).unwrap_or(name)
         });
         RunFolder::check(&settings.results, &run_id)?;
@@ -74,13 +75,13 @@ impl Inputs {
         let judge = settings
             .judge
             .as_deref()
-            .filter(|judge| *judge != settings.model)
-            .map(|judge| Applicant::open_judge(judge, &judge_options))
+            .filter(|judge| *judge != settings.model || settings.judge_loading != settings.loading)
+            .map(|judge| Applicant::open_judge(judge, &settings.judge_loading, &judge_options))
             .transpose()?;
         let judge_chat = judge.as_ref().unwrap_or(&candidate).chat_as_judge(&judge_options)?;
         let candidate = candidate.admit()?;
         let other_judge =
-            judge.map(Applicant::admit).transpose()?.filter(|judge| judge.digests != candidate.digests);
+            judge.map(Applicant::admit).transpose()?.filter(|judge| !judge.has_weights_of(&candidate));
         Ok(Self { run_id, chosen, cases, shard, prompts, candidate, other_judge, judge_chat })
     }
 

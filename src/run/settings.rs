@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use ibb_kernels::Sampling;
+use ibb_kernels::{Quantisation, Sampling};
 
 use super::shard::Shard;
 use crate::chat::{ChatOptions, Role};
@@ -13,7 +13,9 @@ pub const MAX_PASSES: u16 = 1000;
 
 pub struct Settings {
     pub model: String,
+    pub loading: Loading,
     pub judge: Option<String>,
+    pub judge_loading: Loading,
     pub candidate_label: Option<String>,
     pub suite: SuiteChoice,
     pub only: Vec<String>,
@@ -32,6 +34,13 @@ pub struct Settings {
     pub run_id: Option<String>,
     pub fresh: bool,
     pub request_log: Option<PathBuf>,
+}
+
+/// What is done to a model's weights as they load.
+#[derive(Clone, Default, PartialEq)]
+pub struct Loading {
+    pub adapter: Option<PathBuf>,
+    pub quantisation: Option<Quantisation>,
 }
 
 pub struct SuiteChoice {

@@ -6,12 +6,15 @@ use serde::{Deserialize, Serialize};
 use super::machine::Machine;
 use super::preflight::Inputs;
 use super::settings::Settings;
+use crate::chat::ToolPlace;
 use crate::pyjson::{self, Value, dumps};
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Warnings {
     departures: Vec<String>,
+    /// Sentences on adapters, quantising, and arithmetic that differs from `transformers`.
+    models: Vec<String>,
     identical_passes: bool,
     calls_in_content: bool,
     chat_flags: Vec<String>,
@@ -43,12 +46,18 @@ impl Warnings {
         let habits = candidate.chat.habits;
         // The likeliest token has at least an even share of the probability.
         let keeps_one_token = generation.top_p * candidate.model.description.vocabulary as f64 <= 1.0;
+        let tools_in_prompt = habits.tool_place == ToolPlace::Prompt;
+        let judge = (!inputs.is_self_judged()).then(|| ("judge", inputs.judge()));
+        let models = [("candidate", candidate)].into_iter().chain(judge).flat_map(|(role, participant)| {
+            participant.departures.iter().map(move |departure| format!("The {role} {departure}"))
+        });
         Self {
             departures: settings.departures(),
+            models: models.collect(),
             identical_passes: settings.passes > 1 && (generation.sampling().is_greedy() || keeps_one_token),
-            calls_in_content: habits.drops_calls && !settings.chat.tools_in_prompt,
+            calls_in_content: habits.drops_calls && !tools_in_prompt,
             chat_flags: settings.chat_flags(),
-            tools_in_prompt: settings.chat.tools_in_prompt,
+            tools_in_prompt,
             template_adjustments: habits.adjustments().into_iter().map(str::to_owned).collect(),
             template_omissions: candidate.chat.omissions(&distinct_tools(inputs)),
             context: candidate.limits.context,
@@ -97,11 +106,7 @@ impl Warnings {
                 ),
             ),
         ];
-        warnings
-            .into_iter()
-            .filter(|(applies, _)| *applies)
-            .map(|(_, text)| text)
-            .chain(self.fall_backs.clone())
-            .collect()
+        let applying = warnings.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text);
+        self.models.iter().cloned().chain(applying).chain(self.fall_backs.clone()).collect()
     }
 }
