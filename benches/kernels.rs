@@ -4,11 +4,12 @@ mod common;
 
 use std::hint::black_box;
 
-use candle_core::{Device, Tensor};
+use candle_core::quantized::{GgmlDType, QMatMul, QTensor};
+use candle_core::{Device, Module, Tensor};
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use ibb_kernels::{
-    Attention, Backend, Batch, Crew, Draw, HeadTransform, Heads, PAGE_TOKENS, PoolBatch, Row, Sampling,
-    SlotWrite,
+    Attention, Backend, Batch, Crew, Draw, HeadTransform, Heads, PAGE_TOKENS, PoolBatch, Quantisation,
+    Quantised, Row, Sampling, SlotWrite,
 };
 use rayon::prelude::*;
 
@@ -37,6 +38,42 @@ fn linear(criterion: &mut Criterion, backend: &impl Backend) {
                     .unwrap()
             });
         });
+    }
+}
+
+/// Against candle's product on the CPU, which keeps a second copy of the weights.
+fn quantised(criterion: &mut Criterion, backend: &impl Backend) {
+    let (inputs, outputs, count) = (1024, 4096, 48);
+    let weights = random(outputs, inputs);
+    for (format, dtype) in [(Quantisation::Q8_0, GgmlDType::Q8_0), (Quantisation::Q4K, GgmlDType::Q4K)] {
+        let blocks = Quantised::new(&weights, format).unwrap();
+        let ours: Vec<_> = (0..count).map(|_| backend.quantised_matrix(&blocks).unwrap()).collect();
+        let theirs: Vec<_> = (0..count)
+            .into_par_iter()
+            .map(|_| QMatMul::from_qtensor(QTensor::quantize(&weights, dtype).unwrap()).unwrap())
+            .collect();
+        let mut group = criterion.benchmark_group(format.name());
+        for rows in [1, 24, 256] {
+            let (values, mut x, mut out) =
+                (random(rows, inputs), backend.empty_operand().unwrap(), backend.empty().unwrap());
+            backend.operand(&backend.upload(&values).unwrap(), None, &mut x).unwrap();
+            group
+                .sample_size(10)
+                .throughput(Throughput::Elements((2 * rows * inputs * outputs * count) as u64));
+            group.bench_function(BenchmarkId::new("ours", rows), |bencher| {
+                bencher.iter(|| {
+                    ours.iter()
+                        .try_for_each(|layer| backend.linear(&x, layer, &mut out))
+                        .and_then(|()| backend.wait())
+                        .unwrap()
+                });
+            });
+            group.bench_function(BenchmarkId::new("candle", rows), |bencher| {
+                bencher.iter(|| {
+                    theirs.iter().for_each(|layer| drop(black_box(layer.forward(&values).unwrap())))
+                });
+            });
+        }
     }
 }
 
@@ -134,6 +171,7 @@ fn dispatch(criterion: &mut Criterion) {
 
 fn operations(criterion: &mut Criterion, backend: &impl Backend) {
     linear(criterion, backend);
+    quantised(criterion, backend);
     attention(criterion, backend);
     sampler(criterion, backend);
 }

@@ -28,13 +28,17 @@ impl Quantisation {
         }
     }
 
+    pub(crate) fn block_values(self) -> usize {
+        self.dtype().block_size()
+    }
+
     /// This format, or else the nearest whose blocks fill a row.
     pub fn for_rows_of(self, inputs: usize) -> Option<Self> {
-        [self, Self::Q8_0].into_iter().find(|format| inputs.is_multiple_of(format.dtype().block_size()))
+        [self, Self::Q8_0].into_iter().find(|format| inputs.is_multiple_of(format.block_values()))
     }
 
     pub fn bytes(self, values: usize) -> usize {
-        values / self.dtype().block_size() * self.dtype().type_size()
+        values / self.block_values() * self.dtype().type_size()
     }
 }
 
@@ -71,18 +75,18 @@ impl Quantised {
         self.words.len() / self.row_words()
     }
 
-    fn row_words(&self) -> usize {
+    pub(crate) fn row_words(&self) -> usize {
         self.format.bytes(self.inputs) / size_of::<u16>()
     }
 
-    #[inline(always)]
-    pub(crate) fn blocks<T: GgmlType>(&self) -> &[T] {
+    fn blocks<T: GgmlType>(&self) -> &[T] {
         assert_eq!(T::DTYPE, self.format.dtype());
         // SAFETY: any bits are a block of either format.
         unsafe { self.words.align_to() }.1
     }
 
     /// The given rows, with zeros for each `None`.
+    #[cfg(feature = "cuda")]
     pub(crate) fn arranged(&self, rows: impl ExactSizeIterator<Item = Option<usize>>) -> Self {
         let length = self.row_words();
         let mut words = vec![0; rows.len() * length];

@@ -175,14 +175,14 @@ fn experts_agree() {
 
 fn quantised<B: Backend>(backend: &B, format: Quantisation, rows: usize) -> Result<Output> {
     let (x, weights) = (
-        operand(backend, &random(1, 140, 512).narrow(0, 0, rows)?)?,
-        Quantised::new(&random(2, 76, 512), format)?,
+        operand(backend, &random(1, 140, 1280).narrow(0, 0, rows)?)?,
+        Quantised::new(&random(2, 76, 1280), format)?,
     );
     let (mut out, mut gated) = (backend.empty()?, backend.empty_operand()?);
     backend.linear(&x, &backend.quantised_matrix(&weights)?, &mut out)?;
     backend.linear_gated(&x, &backend.quantised_gated_matrix(&weights)?, Activation::Silu, &mut gated)?;
     // The gated values are products of two sums.
-    let gated = read(backend, &gated, 38)?.into_iter().map(|row| row.into_iter().map(|value| value / 30.0));
+    let gated = read(backend, &gated, 38)?.into_iter().map(|row| row.into_iter().map(|value| value / 50.0));
     Ok(values(backend, &out)?
         .into_iter()
         .zip(gated)
@@ -193,7 +193,7 @@ fn quantised<B: Backend>(backend: &B, format: Quantisation, rows: usize) -> Resu
 #[test]
 fn quantised_products_agree_and_give_a_row_the_same_bits_in_any_batch() {
     for format in [Quantisation::Q8_0, Quantisation::Q4K] {
-        // The CPU backend rounds the operand to 8 bits.
+        // The CPU backend rounds the weights on to bf16.
         assert_agrees!(quantised(format, 140), 1e-2);
         for ((_, one), (_, many)) in cpus(1).zip(cpus(7)) {
             assert_eq!(quantised(&many, format, 1).unwrap(), quantised(&one, format, 140).unwrap()[..1]);

@@ -10,9 +10,9 @@ use super::isa::{Isa, LANES, Line};
 use super::math::activate;
 use super::matrix::{Matrix, Values};
 use super::operand::{Operand, fill_words, words_of};
-use super::packing::{GROUP_PANELS, Packing};
+use super::packing::{GROUP_PANELS, Packing, Strip};
 use super::product::{Left, Sums, TILE_ROWS, multiply};
-use super::quantised::Inputs;
+use super::quantised::{GROUP_PAIRS, QuantisedPanels};
 use crate::Activation;
 
 /// Enough to hide the reading of the weights. Pieces are dealt out by rows first, in every
@@ -31,6 +31,7 @@ const DEEP_LINES: usize = 2048;
 
 thread_local! {
     static SUMS: RefCell<Rows> = RefCell::default();
+    static WIDENED: RefCell<Vec<Line>> = RefCell::new(vec![Line([[0; 2]; LANES]); DEEP_LINES]);
 }
 
 /// Ranges of an operand's rows, each with a matrix of one shape: a layer's, or its experts'.
@@ -73,10 +74,6 @@ impl Products<'_> {
         let (packing, threads) = (self.shape().packing, crew.threads().div_ceil(self.count));
         let (row_blocks, panel_blocks) = cut(most_rows, packing.panels, least_panels, threads);
         let part_pieces = row_blocks.count() * panel_blocks.count();
-        let rounded = match &self.shape().values {
-            Values::Quantised(weights) => Some(Inputs::new::<I>(crew, self.x, weights.format)),
-            Values::Packed(_) => None,
-        };
         crew.run(self.count * part_pieces, &|piece| {
             let ((all_rows, weights), piece) = ((self.part)(piece / part_pieces), piece % part_pieces);
             assert_eq!((weights.inputs, weights.packing.panels), (self.x.width, packing.panels));
@@ -93,8 +90,8 @@ impl Products<'_> {
                     #[inline(always)]
                     || {
                         let columns = panels.start * LANES..panels.end * LANES;
-                        match (&weights.values, &rounded) {
-                            (Values::Packed(lines), _) => multiply_piece(
+                        match &weights.values {
+                            Values::Packed(lines) => multiply_piece(
                                 isa,
                                 self.x,
                                 rows.clone(),
@@ -102,10 +99,14 @@ impl Products<'_> {
                                 panels.clone(),
                                 sums,
                             ),
-                            (Values::Quantised(blocks), Some(x)) => {
-                                x.multiply(rows.clone(), blocks, columns.clone(), sums)
-                            }
-                            (Values::Quantised(_), None) => unreachable!("a layer's experts have one format"),
+                            Values::Quantised(blocks) => multiply_quantised_piece(
+                                isa,
+                                self.x,
+                                rows.clone(),
+                                (weights.packing, blocks),
+                                panels.clone(),
+                                sums,
+                            ),
                         }
                         for (index, row) in rows.enumerate() {
                             if let Some(bias) = &weights.bias {
@@ -217,6 +218,40 @@ fn multiply_piece<I: Isa>(
         }
         panel += strip.panels;
     }
+}
+
+/// The same, with each block of weights widened into the cache just before its product.
+fn multiply_quantised_piece<I: Isa>(
+    isa: I,
+    x: &Operand,
+    rows: Range<usize>,
+    (packing, weights): (Packing, &QuantisedPanels),
+    panels: Range<usize>,
+    sums: &mut Rows,
+) {
+    const { assert!(SHALLOW_LINES.is_multiple_of(GROUP_PANELS * GROUP_PAIRS)) };
+    sums.reshape(rows.len(), panels.len() * LANES);
+    let block_lines = if rows.len() <= FEW_ROWS { SHALLOW_LINES } else { DEEP_LINES };
+    WIDENED.with_borrow_mut(|lines| {
+        let mut panel = panels.start;
+        while panel < panels.end {
+            let width = packing.strip_width(panel..panels.end, rows.len());
+            let depths = Blocks::new(packing.pairs, block_lines / width);
+            for depth in 0..depths.count() {
+                let pairs = depths.get(depth);
+                isa.enable(
+                    #[inline(always)]
+                    || weights.widen(isa, packing.pairs, panel..panel + width, pairs.clone(), lines),
+                );
+                let left = Left::new(&x.words, rows.clone(), words_of::<I>(0..2 * pairs.start).end);
+                let strip =
+                    Strip { lines, panels: width, pairs: pairs.len(), panel_stride: 1, pair_stride: width };
+                let sums = Sums::new(sums, 0, (panel - panels.start) * LANES, depth > 0);
+                multiply(isa, left, strip, sums, lines.as_ptr());
+            }
+            panel += width;
+        }
+    });
 }
 
 #[cfg(test)]

@@ -11,6 +11,7 @@ use super::crew::Crew;
 use super::isa::{Isa, LANES};
 use super::math::widen;
 use super::packing::{GROUP_PANELS, Packing};
+use super::quantised::QuantisedPanels;
 use crate::Quantised;
 
 /// Columns past the last output are zeros.
@@ -25,11 +26,11 @@ pub struct Matrix {
 
 pub(super) enum Values {
     Packed(Lines),
-    Quantised(Quantised),
+    Quantised(QuantisedPanels),
 }
 
 /// For each column of the panels, its row among `parts` matrices that lie one under the other.
-fn panel_order(outputs: usize, parts: usize) -> impl ExactSizeIterator<Item = Option<usize>> {
+fn panel_order(outputs: usize, parts: usize) -> impl Iterator<Item = Option<usize>> {
     (0..parts * outputs.next_multiple_of(LANES)).map(move |column| {
         let (panel, lane) = (column / LANES, column % LANES);
         let output = panel / parts * LANES + lane;
@@ -85,7 +86,8 @@ impl Matrix {
 
     pub(super) fn quantised<I: Isa>(_: I, weights: &Quantised, parts: usize) -> Self {
         let (outputs, inputs) = (weights.rows() / parts, weights.inputs);
-        let values = Values::Quantised(weights.arranged(panel_order(outputs, parts)));
+        let values =
+            Values::Quantised(QuantisedPanels::new(weights, &Vec::from_iter(panel_order(outputs, parts))));
         let packing = Packing::new::<I>(parts * outputs.next_multiple_of(LANES), inputs);
         Self { values, bias: None, packing, outputs, inputs }
     }

@@ -49,16 +49,26 @@ impl Packing {
         }
     }
 
-    /// The widest strip at the start of `panels` that a tile of so many rows can take.
+    /// The most panels at the start of `panels` that a tile of so many rows can take.
     #[inline(always)]
-    pub fn strip(self, lines: &[Line], panels: Range<usize>, rows: usize) -> Strip<'_> {
-        let is_interleaved = panels.start < self.interleaved;
-        let width = match panels.len() {
-            GROUP_PANELS.. if is_interleaved && panels.start.is_multiple_of(GROUP_PANELS) => GROUP_PANELS,
+    pub fn strip_width(self, panels: Range<usize>, rows: usize) -> usize {
+        match panels.len() {
+            GROUP_PANELS..
+                if panels.start < self.interleaved && panels.start.is_multiple_of(GROUP_PANELS) =>
+            {
+                GROUP_PANELS
+            }
             // Few rows need more columns to hide the latency of a multiply-add.
             2.. if rows <= 2 && panels.start.is_multiple_of(2) => 2,
             _ => 1,
-        };
+        }
+    }
+
+    /// Those panels, in `lines`.
+    #[inline(always)]
+    pub fn strip(self, lines: &[Line], panels: Range<usize>, rows: usize) -> Strip<'_> {
+        let (is_interleaved, width) =
+            (panels.start < self.interleaved, self.strip_width(panels.clone(), rows));
         let (panel_stride, pair_stride) = if is_interleaved { (1, GROUP_PANELS) } else { (self.pairs, 1) };
         Strip {
             lines: &lines[self.line(panels.start, 0)..],
