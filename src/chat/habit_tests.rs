@@ -77,10 +77,23 @@ fn roles_alternate_and_no_reply_is_empty() {
     );
     let messages = after_opening(&[message("user", "A"), message("assistant", ""), message("user", "B")]);
     assert_eq!(history(&chat, &messages), "\n\nA[assistant] [user]B[assistant]");
+}
 
-    let greeted =
-        chat.prompt(&[message("system", "S"), message("assistant", "Hello.")], &[], "").unwrap().text;
-    assert!(greeted.ends_with("[system]S[user][assistant]Hello.[assistant]"), "{greeted}");
+#[test]
+fn the_user_begins_in_either_tool_format() {
+    let body =
+        "{{ raise_exception('first') if m.role == 'assistant' and loop.index == 2 }}{{ m.content }}CALLS";
+    for tools_in_prompt in [Some(false), Some(true)] {
+        let chat = chat_with(&source_with(body), &ChatOptions { tools_in_prompt, ..ChatOptions::default() })
+            .unwrap();
+        assert_eq!(
+            chat.habits.adjustments(),
+            ["an empty message of the user's goes before an opening reply"]
+        );
+        let greeted =
+            chat.prompt(&[message("system", "S"), message("assistant", "Hello.")], &[], "").unwrap().text;
+        assert!(greeted.ends_with("[system]S[user][assistant]Hello.[assistant]"), "{greeted}");
+    }
 }
 
 #[test]

@@ -26,6 +26,7 @@ pub struct Habits {
     needs_long_ids: bool,
     takes_one_call: bool,
     needs_alternation: bool,
+    needs_user_first: bool,
     refuses_empty_replies: bool,
     refuses_later_system: bool,
     /// The key under which the template reads past reasoning.
@@ -75,6 +76,9 @@ impl Habits {
             refuses(&[probe::message("assistant", "Yes."), probe::message("system", "Note."), again.clone()]),
         );
 
+        let greeted = [opening[0].clone(), probe::message("assistant", "Hello."), again];
+        habits.needs_user_first = render(habits, &greeted).is_none();
+
         let (reasoning, speech) = (("reasoning", probe::REASONING), ("content", probe::SPEECH));
         habits.reasoning_key = REASONING_KEYS.into_iter().find(|&key| {
             count(
@@ -99,6 +103,7 @@ impl Habits {
             (self.needs_long_ids, "calls get ids of nine characters"),
             (self.takes_one_call, "parallel calls are shown one after another"),
             (self.needs_alternation, "neighbouring messages of one role are joined"),
+            (self.needs_user_first, "an empty message of the user's goes before an opening reply"),
             (self.refuses_empty_replies, "an empty reply is shown as a space"),
             (self.refuses_later_system, "later system messages are shown as the user's"),
             (self.refuses_reasoning_with_text, "reasoning is joined to text that comes with a call"),
@@ -133,8 +138,10 @@ impl Habits {
         if self.takes_one_call {
             messages = history::separate_calls(messages);
         }
-        if self.needs_alternation {
+        if self.needs_user_first {
             history::let_user_begin(&mut messages);
+        }
+        if self.needs_alternation {
             history::alternate(&mut messages);
         }
         match self.tool_place {
