@@ -6,7 +6,7 @@ mod model;
 mod official;
 mod presets;
 
-pub use digest::file_digest;
+pub use digest::{FileDigests, file_digest};
 pub use model::{ModelFiles, read_json};
 pub use official::{official_cases, official_reference};
 pub use presets::Preset;

@@ -1,14 +1,11 @@
 //! A model that takes part in a run, as candidate or judge, checked but not yet loaded.
 
-use std::path::PathBuf;
-
 use anyhow::{Context, Result, ensure};
 use ibb_kernels::Quantisation;
-use rayon::prelude::*;
 
 use super::settings::Loading;
 use crate::chat::{Chat, ChatOptions, Role, ToolPlace};
-use crate::hub::{ModelFiles, file_digest};
+use crate::hub::{FileDigests, ModelFiles, file_digest};
 use crate::model::{self, Adapter, Description, StoredModel};
 use crate::pyjson::{self, Value, object};
 use crate::suite::sha256_hex;
@@ -17,7 +14,7 @@ const DEFAULT_CONTEXT_LIMIT: usize = 65_536;
 
 /// A model whose small files have been read. Its weights may still have to be downloaded.
 pub struct Applicant {
-    pub files: ModelFiles,
+    files: ModelFiles,
     chat: Chat,
     limits: Limits,
     adapter: Option<Adapter>,
@@ -103,7 +100,7 @@ impl Applicant {
         [self.files.plain_name()].into_iter().chain(adapter).chain(format).collect()
     }
 
-    pub fn admit(self) -> Result<Participant> {
+    pub fn admit(self, known: &mut FileDigests) -> Result<Participant> {
         let Self { files, chat, limits, adapter, quantisation } = self;
         let adapter_files = adapter.as_ref().map(|adapter| Adapter::files(&adapter.folder));
         let adapted = adapter.as_ref().map(|Adapter { folder, trained_on, .. }| {
@@ -111,15 +108,13 @@ impl Applicant {
             format!("has the adapter {}, which was trained on {trained_on}.", folder.display())
         });
         let model = model::open(&files, adapter, quantisation)?;
-        let digests_of =
-            |paths: &[PathBuf]| paths.par_iter().map(|path| file_digest(path)).collect::<Result<Vec<_>>>();
         let mut digests = object! {
-            "weights_sha256" => digests_of(&files.weights()?)?,
+            "weights_sha256" => known.of_each(&files.weights()?)?,
             "config_sha256" => file_digest(&files.config_path())?,
             "tokenizer_sha256" => file_digest(&chat.tokenizer_file)?,
         };
         if let Some(paths) = adapter_files {
-            digests.set("adapter_sha256", digests_of(&paths)?);
+            digests.set("adapter_sha256", known.of_each(&paths)?);
         }
         let quantised = quantisation.map(|format| {
             let shares = model

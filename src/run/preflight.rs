@@ -15,6 +15,7 @@ use super::suites::ChosenSuite;
 use super::warnings::Warnings;
 use crate::chat::Chat;
 use crate::engine;
+use crate::hub::FileDigests;
 use crate::judge::Prompts;
 use crate::store::RunFolder;
 use crate::suite::Entry;
@@ -79,9 +80,12 @@ impl Inputs {
             .map(|judge| Applicant::open_judge(judge, &settings.judge_loading, &judge_options))
             .transpose()?;
         let judge_chat = judge.as_ref().unwrap_or(&candidate).chat_as_judge(&judge_options)?;
-        let candidate = candidate.admit()?;
-        let other_judge =
-            judge.map(Applicant::admit).transpose()?.filter(|judge| !judge.has_weights_of(&candidate));
+        let mut digests = FileDigests::default();
+        let candidate = candidate.admit(&mut digests)?;
+        let other_judge = judge
+            .map(|judge| judge.admit(&mut digests))
+            .transpose()?
+            .filter(|judge| !judge.has_weights_of(&candidate));
         Ok(Self { run_id, chosen, cases, shard, prompts, candidate, other_judge, judge_chat })
     }
 

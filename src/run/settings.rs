@@ -37,7 +37,7 @@ pub struct Settings {
 }
 
 /// What is done to a model's weights as they load.
-#[derive(Clone, Default, PartialEq)]
+#[derive(PartialEq)]
 pub struct Loading {
     pub adapter: Option<PathBuf>,
     pub quantisation: Option<Quantisation>,
