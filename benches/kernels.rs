@@ -6,7 +6,8 @@ use std::hint::black_box;
 
 use candle_core::quantized::{GgmlDType, QMatMul, QTensor};
 use candle_core::{Device, Module, Tensor};
-use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
+use criterion::measurement::WallTime;
+use criterion::{BenchmarkGroup, BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use ibb_kernels::{
     Attention, Backend, Batch, Crew, Draw, HeadTransform, Heads, PAGE_TOKENS, PoolBatch, Quantisation,
     Quantised, Row, Sampling, SlotWrite,
@@ -17,57 +18,58 @@ fn random(rows: usize, width: usize) -> Tensor {
     Tensor::randn(0_f32, 1.0, (rows, width), &Device::Cpu).unwrap()
 }
 
+const INPUTS: usize = 1024;
+const OUTPUTS: usize = 4096;
+/// More weights than any cache holds, as in a model.
+const LAYERS: usize = 48;
+
+/// Also sets the group's throughput for that many rows.
+fn products<B: Backend>(
+    group: &mut BenchmarkGroup<WallTime>,
+    id: BenchmarkId,
+    backend: &B,
+    layers: &[B::Matrix],
+    values: &Tensor,
+) {
+    let (mut x, mut out) = (backend.empty_operand().unwrap(), backend.empty().unwrap());
+    backend.operand(&backend.upload(values).unwrap(), None, &mut x).unwrap();
+    group
+        .sample_size(10)
+        .throughput(Throughput::Elements((2 * values.elem_count() * OUTPUTS * layers.len()) as u64));
+    group.bench_function(id, |bencher| {
+        bencher.iter(|| {
+            layers
+                .iter()
+                .try_for_each(|layer| backend.linear(&x, layer, &mut out))
+                .and_then(|()| backend.wait())
+                .unwrap()
+        });
+    });
+}
+
 fn linear(criterion: &mut Criterion, backend: &impl Backend) {
-    let (inputs, outputs) = (1024, 4096);
-    // More weights than any cache holds, as in a model.
-    let weights = random(outputs, inputs);
-    let layers: Vec<_> = (0..48).map(|_| backend.matrix(&weights).unwrap()).collect();
+    let weights = random(OUTPUTS, INPUTS);
+    let layers: Vec<_> = (0..LAYERS).map(|_| backend.matrix(&weights).unwrap()).collect();
     let mut group = criterion.benchmark_group("linear");
     for rows in [1, 6, 16, 64, 256] {
-        let (mut x, mut out) = (backend.empty_operand().unwrap(), backend.empty().unwrap());
-        backend.operand(&backend.upload(&random(rows, inputs)).unwrap(), None, &mut x).unwrap();
-        group
-            .sample_size(10)
-            .throughput(Throughput::Elements((2 * rows * inputs * outputs * layers.len()) as u64));
-        group.bench_function(BenchmarkId::from_parameter(rows), |bencher| {
-            bencher.iter(|| {
-                layers
-                    .iter()
-                    .try_for_each(|layer| backend.linear(&x, layer, &mut out))
-                    .and_then(|()| backend.wait())
-                    .unwrap()
-            });
-        });
+        products(&mut group, BenchmarkId::from_parameter(rows), backend, &layers, &random(rows, INPUTS));
     }
 }
 
 /// Against candle's product on the CPU, which keeps a second copy of the weights.
 fn quantised(criterion: &mut Criterion, backend: &impl Backend) {
-    let (inputs, outputs, count) = (1024, 4096, 48);
-    let weights = random(outputs, inputs);
+    let weights = random(OUTPUTS, INPUTS);
     for (format, dtype) in [(Quantisation::Q8_0, GgmlDType::Q8_0), (Quantisation::Q4K, GgmlDType::Q4K)] {
         let blocks = Quantised::new(&weights, format).unwrap();
-        let ours: Vec<_> = (0..count).map(|_| backend.quantised_matrix(&blocks).unwrap()).collect();
-        let theirs: Vec<_> = (0..count)
+        let ours: Vec<_> = (0..LAYERS).map(|_| backend.quantised_matrix(&blocks).unwrap()).collect();
+        let theirs: Vec<_> = (0..LAYERS)
             .into_par_iter()
             .map(|_| QMatMul::from_qtensor(QTensor::quantize(&weights, dtype).unwrap()).unwrap())
             .collect();
         let mut group = criterion.benchmark_group(format.name());
         for rows in [1, 24, 256] {
-            let (values, mut x, mut out) =
-                (random(rows, inputs), backend.empty_operand().unwrap(), backend.empty().unwrap());
-            backend.operand(&backend.upload(&values).unwrap(), None, &mut x).unwrap();
-            group
-                .sample_size(10)
-                .throughput(Throughput::Elements((2 * rows * inputs * outputs * count) as u64));
-            group.bench_function(BenchmarkId::new("ours", rows), |bencher| {
-                bencher.iter(|| {
-                    ours.iter()
-                        .try_for_each(|layer| backend.linear(&x, layer, &mut out))
-                        .and_then(|()| backend.wait())
-                        .unwrap()
-                });
-            });
+            let values = random(rows, INPUTS);
+            products(&mut group, BenchmarkId::new("ours", rows), backend, &ours, &values);
             group.bench_function(BenchmarkId::new("candle", rows), |bencher| {
                 bencher.iter(|| {
                     theirs.iter().for_each(|layer| drop(black_box(layer.forward(&values).unwrap())))
