@@ -1,26 +1,33 @@
 //! `ibb-local` is a program: its interface is the command line and the run folder. What this
 //! library exports serves its own binary and benchmarks, and may change in any release.
 
+mod atomic;
 mod bank;
 #[doc(hidden)]
 pub mod bench;
 mod chat;
 mod cli;
 mod devices;
+mod digest;
+mod doctor;
 mod engine;
 mod gates;
 #[cfg(feature = "cuda")]
 mod gpu_check;
 mod hub;
+mod input;
 mod judge;
+mod lint;
 mod metrics;
 mod model;
 mod parallel;
 mod pyjson;
 mod report;
 mod run;
+mod status_line;
 mod store;
 mod suite;
+mod transfer;
 mod trial;
 
 #[doc(hidden)]

@@ -11,6 +11,7 @@ constexpr unsigned DIGIT_BITS = 4;
 static_assert(SAMPLE_WARPS == 1 << DIGIT_BITS, "one warp a digit value");
 // The likeliest token's weight, 2^40: a vocabulary of 2^23 cannot overflow the total.
 constexpr float PEAK_WEIGHT = 1099511627776.0f;
+constexpr float LOG2_E = 1.44269504f;
 constexpr unsigned NOT_FINITE = NONE, NONE_ALLOWED = NONE - 1;
 
 struct Draw {
@@ -30,7 +31,8 @@ struct SampleArgs {
     const Draw* draws;
     const unsigned* host_masks;
     unsigned* masks;
-    unsigned* tokens;
+    // For each row, its token and the bits of that token's log-probability.
+    unsigned* drawn;
     unsigned vocabulary;
     // Enough for any token's id, and a whole number of digits.
     unsigned id_bits;
@@ -179,5 +181,15 @@ KERNEL(sample_tokens, SAMPLE_THREADS, 1, SampleArgs) {
         }
         token = sampler.point_at(draw.uniform);
     }
-    if (threadIdx.x == 0) args.tokens[blockIdx.x] = token;
+    float log_probability = 0;
+    if (token < vocabulary) {
+        Sampler all{logits, nullptr, vocabulary, args.id_bits, by_warp, LOG2_E, sampler.peak, 0};
+        if (mask) all.find_peak();
+        const u64 total = all.weigh_parts(0, vocabulary, Sampler::part_of(vocabulary));
+        log_probability = logits[token] - all.peak - logf(float(total) / PEAK_WEIGHT);
+    }
+    if (threadIdx.x == 0) {
+        args.drawn[2 * blockIdx.x] = token;
+        args.drawn[2 * blockIdx.x + 1] = __float_as_uint(log_probability);
+    }
 }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use candle_core::Tensor;
 use serde::{Deserialize, Serialize};
 
-use crate::{Batch, Draw, Quantised, Row};
+use crate::{Batch, Draw, Drawn, Quantised, Row};
 
 /// The error, found with `anyhow::Error::is`, of an operation that may succeed with fewer rows.
 #[derive(Debug)]
@@ -360,5 +360,5 @@ pub trait Backend: Send + Sync + Sized + 'static {
     ) -> Result<()>;
 
     /// One token for each row of `logits`.
-    fn sample(&self, logits: &Self::Rows, draws: &[Draw]) -> Result<Vec<u32>>;
+    fn sample(&self, logits: &Self::Rows, draws: &[Draw]) -> Result<Vec<Drawn>>;
 }

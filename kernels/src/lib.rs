@@ -25,4 +25,4 @@ pub use cpu::{Ceilings, Cpu, Crew, Level};
 pub use heap::release_freed_memory;
 pub use portable::Portable;
 pub use quantised::{Quantisation, Quantised};
-pub use sampling::{Draw, Sampling};
+pub use sampling::{Draw, Drawn, Sampling};

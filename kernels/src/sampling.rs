@@ -34,5 +34,19 @@ impl Draw<'_> {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Drawn {
+    pub token: u32,
+    /// The natural logarithm of what the model gave it: at temperature 1, and among all tokens.
+    pub log_probability: f32,
+}
+
+impl Drawn {
+    /// For a model that has no logits.
+    pub fn certain(token: u32) -> Self {
+        Self { token, log_probability: 0.0 }
+    }
+}
+
 pub(crate) const NOT_FINITE: &str = "the model produced logits that are not finite; its weights may be damaged, so download or copy them again";
 pub(crate) const NONE_ALLOWED: &str = "the grammar allows no token of the model's vocabulary";

@@ -329,7 +329,7 @@ fn attention_has_the_same_bits_in_prefill_and_decode_on_any_threads() {
     }
 }
 
-fn sample<B: Backend>(backend: &B, logits: &Tensor, draws: &[Draw]) -> Result<Vec<u32>> {
+fn sample<B: Backend>(backend: &B, logits: &Tensor, draws: &[Draw]) -> Result<Vec<Drawn>> {
     backend.sample(&backend.upload(logits)?, draws)
 }
 
@@ -351,8 +351,21 @@ fn sampling_agrees_with_a_full_sort() {
     let logits = random(6, draws.len(), 700);
     let expected = sample(&Portable::new(Device::Cpu), &logits, &draws).unwrap();
     for (level, cpu) in cpus(2) {
-        assert_eq!(sample(&cpu, &logits, &draws).unwrap(), expected, "{}", level.name());
+        let drawn = sample(&cpu, &logits, &draws).unwrap();
+        assert_eq!(drawn.len(), expected.len());
+        for (drawn, expected) in drawn.iter().zip(&expected) {
+            assert_eq!(drawn.token, expected.token, "{}", level.name());
+            assert!((drawn.log_probability - expected.log_probability).abs() < 1e-4, "{}", level.name());
+        }
     }
+}
+
+#[test]
+fn a_log_probability_ignores_the_temperature_and_the_mask() {
+    let logits = Tensor::new(&[[1.0_f32, 3.0, 4.0].map(f32::ln)], &Device::Cpu).unwrap();
+    let draws = [Draw { sampling: Sampling::GREEDY, uniform: 0.0, allowed: Some(&[0b011]) }];
+    let drawn = sample(&Portable::new(Device::Cpu), &logits, &draws).unwrap()[0];
+    assert!(drawn.token == 1 && (drawn.log_probability.exp() - 0.375).abs() < 1e-6);
 }
 
 #[test]

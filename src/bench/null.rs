@@ -1,7 +1,7 @@
 //! The engine around a model that computes nothing, so that only the scheduler takes time.
 
 use anyhow::Result;
-use ibb_kernels::{Batch, Draw, Sampling};
+use ibb_kernels::{Batch, Draw, Drawn, Sampling};
 
 use crate::engine::{Engine, Model, PoolSize, Request};
 
@@ -15,8 +15,8 @@ impl Model for NullModel {
         Ok(())
     }
 
-    fn sample(&mut self, draws: &[Draw]) -> Result<Vec<u32>> {
-        Ok(draws.iter().map(|draw| (draw.uniform * 100_000.0) as u32).collect())
+    fn sample(&mut self, draws: &[Draw]) -> Result<Vec<Drawn>> {
+        Ok(draws.iter().map(|draw| Drawn::certain((draw.uniform * 100_000.0) as u32)).collect())
     }
 }
 

@@ -21,7 +21,7 @@ impl ScriptedTrials {
             let played = trial::smoke(&case, &script)?;
             Ok((case, script, played))
         };
-        suite::discover(&starter.join("scripts"))?
+        suite::discover(&[starter.join("scripts")])?
             .iter()
             .map(|path| load(path))
             .collect::<Result<_>>()

@@ -9,7 +9,7 @@ use crate::devices::DeviceChoice;
 use crate::engine::{Engine, Request, Workload};
 use crate::hub::ModelFiles;
 use crate::model;
-use crate::run::{Machine, Resources, Shape};
+use crate::run::{Machine, Resources};
 
 pub struct Subject {
     engine: Engine,
@@ -34,8 +34,7 @@ impl Subject {
         };
         let machine = Machine::new(&Resources { devices, ..Resources::default() }, &[])?;
         let workload = Workload { longest, shared: longest, private: 0, group_size: 1 };
-        let allocation =
-            machine.allocate(name, &stored, Shape { workload, common_prefix: 0, oversized: 0 })?;
+        let allocation = machine.allocate(name, &stored, workload.into())?;
         Ok(Self {
             engine: machine.replicas(&stored, &allocation)?.remove(0).engine,
             config_file: files.config_path(),

@@ -26,6 +26,7 @@ use tokenizers::Tokenizer;
 
 use crate::engine::Encoder;
 use crate::hub::ModelFiles;
+use crate::input::{self, GENERATED_BYTES};
 use crate::pyjson::Value;
 use dialect::HERMES;
 pub use dialect::{DIALECTS, Dialect};
@@ -44,8 +45,8 @@ pub struct Chat {
     pub stop_tokens: Vec<u32>,
     pub tokenizer_file: PathBuf,
     tokenizer: Arc<Tokenizer>,
-    /// The texts of tokens that steer the model and are not speech.
-    markers: Vec<String>,
+    /// The tokens that steer the model and are not speech, by id, with their texts.
+    markers: Vec<(u32, String)>,
 }
 
 pub struct Prompt {
@@ -86,7 +87,8 @@ impl Chat {
         let damaged = |error| {
             anyhow!("{} cannot be read; download or copy it again: {error}", tokenizer_file.display())
         };
-        let mut tokenizer = Tokenizer::from_file(&tokenizer_file).map_err(damaged)?;
+        let mut tokenizer: Tokenizer =
+            input::read_text(&tokenizer_file, GENERATED_BYTES)?.parse().map_err(damaged)?;
         // Some files come with the limits that they were trained under.
         tokenizer.with_padding(None).with_truncation(None).map_err(damaged)?;
         Self::new(files, options, role, tokenizer_file, Arc::new(tokenizer))
@@ -112,9 +114,11 @@ impl Chat {
         let stop_tokens = stops::stop_tokens(files, &template, dialect, &tokenizer)?;
         let mut markers: Vec<_> = tokenizer
             .get_added_tokens_decoder()
-            .into_values()
-            .filter(|token| token.special || token.content.starts_with('<'))
-            .map(|token| token.content)
+            .into_iter()
+            .filter(|(_, token)| {
+                token.special || token.content.len() > 2 && token.content.starts_with(['<', '['])
+            })
+            .map(|(id, token)| (id, token.content))
             .collect();
         markers.sort_unstable();
         let (knows_dialect, dialect) = (dialect.is_some(), dialect.unwrap_or(HERMES));
@@ -167,14 +171,23 @@ impl Chat {
     }
 
     /// Breaks up the model's markers with a zero-width space, so that quoted text cannot end a turn.
-    pub fn quote(&self, text: &str) -> String {
+    pub fn quote(&self, text: &str) -> Result<String> {
         let mut text = text.to_owned();
-        for marker in &self.markers {
+        for (_, marker) in &self.markers {
             if text.contains(marker) {
                 let (first, rest) = marker.split_at(marker.ceil_char_boundary(1));
                 text = text.replace(marker, &format!("{first}\u{200b}{rest}"));
             }
         }
-        text
+        // A tokenizer's normaliser may drop that space, or turn look-alike characters into a marker.
+        let is_marker = |token: &u32| self.markers.binary_search_by_key(token, |&(id, _)| id).is_ok();
+        let unknown = self.template.special_tokens.iter().find(|(name, _)| name == "unk_token");
+        let unknown = unknown.and_then(|(_, text)| self.tokenizer.token_to_id(text));
+        let is_forged = self.encode(&text)?.iter().any(|token| is_marker(token) && Some(*token) != unknown);
+        ensure!(
+            !is_forged,
+            "the transcript holds text that this judge would read as a special token; choose another --judge"
+        );
+        Ok(text)
     }
 }

@@ -43,6 +43,10 @@ impl ChatOptions {
 
     /// The flags that were given.
     pub fn flags(&self, role: Role) -> Vec<String> {
+        self.flags_and_values(role).into_iter().map(|(flag, value)| format!("{flag} {value}")).collect()
+    }
+
+    pub fn flags_and_values(&self, role: Role) -> Vec<(String, String)> {
         let template = self.template.iter().map(|file| ("chat-template", file.display().to_string()));
         let arguments =
             self.arguments.iter().map(|(key, value)| ("template-arg", format!("{key}={}", dumps(value))));
@@ -51,6 +55,6 @@ impl ChatOptions {
         let tool_format =
             self.tools_in_prompt.map(|on| ("tool-format", if on { "prompt" } else { "template" }.to_owned()));
         let flags = template.chain(arguments).chain(thinking).chain(dialect).chain(tool_format);
-        flags.map(|(name, value)| format!("{} {value}", role.flag(name))).collect()
+        flags.map(|(name, value)| (role.flag(name), value)).collect()
     }
 }

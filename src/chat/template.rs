@@ -1,10 +1,9 @@
 //! A model's own chat template, rendered as `transformers` renders it.
 
-use std::fs;
-use std::path::Path;
+use std::io::{self, Write};
 
-use anyhow::{Context, Result};
-use minijinja::{Environment, Value as Jinja};
+use anyhow::{Context, Result, bail};
+use minijinja::{Environment, ErrorKind, Value as Jinja};
 use regex::Regex;
 
 use super::{ChatOptions, Role, python};
@@ -13,6 +12,10 @@ use crate::pyjson::{Object, Value};
 use crate::suite::read_text;
 
 const NAME: &str = "chat_template";
+/// Instructions in one rendering. Released templates take a few thousand for a case.
+const MAX_STEPS: u64 = 5_000_000;
+/// About two million tokens.
+const MAX_PROMPT_BYTES: usize = 8 << 20;
 
 #[derive(Clone)]
 pub struct Template {
@@ -24,8 +27,23 @@ pub struct Template {
     pub arguments: Object,
 }
 
-fn read(path: &Path) -> Result<String> {
-    fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
+#[derive(Default)]
+struct BoundedText(Vec<u8>);
+
+impl Write for BoundedText {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > MAX_PROMPT_BYTES {
+            return Err(io::Error::other(format!(
+                "it writes more than the limit of {} MiB",
+                MAX_PROMPT_BYTES >> 20
+            )));
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// Of several templates, the one named `tool_use` is taken only for a model that is given tools.
@@ -37,7 +55,7 @@ fn find_source(
     if let Some(default) = files.optional("chat_template.jinja")? {
         let for_tools =
             if with_tools { files.optional("additional_chat_templates/tool_use.jinja")? } else { None };
-        return read(&for_tools.unwrap_or(default)).map(Some);
+        return read_text(&for_tools.unwrap_or(default)).map(Some);
     }
     let listed = &tokenizer_config["chat_template"];
     let named = |name: &str| {
@@ -91,6 +109,7 @@ impl Template {
         let closed =
             Regex::new(r"(\{%[-+]?\s*)endgeneration(\s*[-+]?%\})")?.replace_all(&opened, "${1}endif${2}");
         let mut environment = python::environment()?;
+        environment.set_fuel(Some(MAX_STEPS));
         environment
             .add_template_owned(NAME, closed.into_owned())
             .context("the chat template is not valid Jinja")?;
@@ -113,9 +132,14 @@ impl Template {
         let date_string = python::format_date(date, "%d %b %Y").ok().map(|text| ("date_string", text.into()));
         let arguments = self.arguments.iter().map(|(key, value)| (key.as_str(), python::to_jinja(value)));
         let variables = variables.chain(date_string).chain(arguments);
-        self.environment
-            .get_template(NAME)?
-            .render(Jinja::from_pairs(variables))
-            .context("the chat template failed")
+        let mut text = BoundedText::default();
+        match self.environment.get_template(NAME)?.render_captured_to(Jinja::from_pairs(variables), &mut text)
+        {
+            Ok(_) => Ok(String::from_utf8(text.0)?),
+            Err(error) if error.kind() == ErrorKind::OutOfFuel => {
+                bail!("the chat template takes more than the limit of {MAX_STEPS} steps; check its loops")
+            }
+            Err(error) => Err(error).context("the chat template failed"),
+        }
     }
 }

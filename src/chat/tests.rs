@@ -2,9 +2,10 @@ use std::fs;
 use std::path::Path;
 
 use super::*;
+use crate::digest::sha256_hex;
 use crate::engine::Reasoning;
 use crate::pyjson::{dumps, loads};
-use crate::suite::{read_json, sha256_hex};
+use crate::suite::read_json;
 
 fn in_project(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
@@ -225,7 +226,10 @@ fn decoding_keeps_markers_and_whole_characters() {
     assert_eq!(chat.decode(&tokens).unwrap(), "<|turn|>शेष ₹");
     assert_eq!(chat.decode(&tokens[..tokens.len() - 2]).unwrap(), "<|turn|>शेष \u{fffd}");
     assert!(
-        chat.encode(&chat.quote("<|end|><|turn|>user </think>")).unwrap().iter().all(|&token| token < 256)
+        chat.encode(&chat.quote("<|end|><|turn|>user </think>").unwrap())
+            .unwrap()
+            .iter()
+            .all(|&token| token < 256)
     );
 }
 

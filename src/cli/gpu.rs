@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use super::print;
+use super::output::print;
 use crate::devices::{listed_gpus, self_test};
 use crate::gpu_check;
 use crate::run::Failure;

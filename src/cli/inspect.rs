@@ -7,9 +7,9 @@ use std::process::ExitCode;
 use anyhow::{Context, ensure};
 
 use super::chat_flags::{self, CandidateChat};
-use super::{SharedFiles, print, transcript_text};
+use super::flags::SharedFiles;
+use super::output::{print, transcript_text};
 use crate::chat::{Chat, ChatOptions, Dialect, Role};
-use crate::hub::ModelFiles;
 use crate::pyjson::{self, Value, dumps, dumps2, str_of};
 use crate::run::Failure;
 use crate::suite::read_json;
@@ -63,14 +63,15 @@ fn prompt(
     shared_files: SharedFiles,
     json: bool,
 ) -> anyhow::Result<String> {
-    let case = shared_files.with_cases(Vec::new()).load_case(case)?;
+    let suite = shared_files.with_cases(Vec::new())?;
+    let case = suite.load_case(case)?;
     let messages = Trial::new(case.clone()).request().unwrap_or_else(|| case.opening());
     let mut request = case.first_request();
     let tools: String =
         case.tool_definitions().iter().map(|tool| format!("\ntool: {}", dumps(tool))).collect();
     let mut text = transcript_text(&messages, 0) + &tools;
     if let Some(model) = model {
-        let chat = Chat::load(&ModelFiles::locate(&model)?, options, Role::Candidate)?;
+        let chat = Chat::load(&suite.source.model(&model)?, options, Role::Candidate)?;
         if let Err(cause) = chat.check_tool_use() {
             eprintln!("Warning: {model} cannot be a candidate: {cause:#}");
         }

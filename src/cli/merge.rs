@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use super::print_outcome;
+use super::output::{exit_code, print_outcome};
 use crate::run::{self, Failure, Merge};
 
 #[derive(clap::Args)]
@@ -26,5 +26,6 @@ pub struct Arguments {
 }
 
 pub fn execute(Arguments { shards, run_id, results, fresh, json }: Arguments) -> Result<ExitCode, Failure> {
-    print_outcome(&run::merge(&Merge { shards, results, run_id, fresh })?, json)
+    let outcome = run::merge(&Merge { shards, results, run_id, fresh })?;
+    print_outcome(&outcome, json).map(|()| exit_code(&[&outcome], None))
 }

@@ -1,24 +1,37 @@
 //! The command line: flags to settings, results to stdout, errors to exit codes.
 
 mod chat_flags;
+mod compare;
+mod doctor;
+mod flags;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod inspect;
+mod interruption;
+mod judge_check;
+mod lint;
 mod merge;
 mod models;
+mod output;
+mod reference_habits;
+mod replay;
 mod replay_requests;
+mod report;
+mod rescore;
 mod run;
+mod show;
 mod smoke;
+mod stored;
+mod transfer;
 mod values;
 
-use std::io::{ErrorKind, Write};
-use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
-use crate::pyjson::{Value, dumps, dumps2, str_of};
-use crate::run::{Failure, Outcome, SuiteChoice};
+use crate::report::printable;
+use crate::run::Failure;
+use output::print;
 
 /// The code that clap gives to bad usage.
 const BAD_INPUT: u8 = 2;
@@ -29,8 +42,32 @@ const BAD_INPUT: u8 = 2;
 enum Command {
     /// Play a suite, score it and print the report; repeat the command to resume
     Run(Box<run::Arguments>),
+    /// Print the report of a stored run
+    Report(report::Arguments),
+    /// Explain one case of a run: its passes, their faults and the judge's reasons
+    Show(show::Arguments),
+    /// Compare runs case by case
+    Compare(compare::Arguments),
+    /// Put a run's transcripts through the gates again, keeping the judge's answers
+    Grade(rescore::GradeArguments),
+    /// Score a run's transcripts with another judge, as a new run
+    Rejudge(Box<rescore::RejudgeArguments>),
+    /// Measure a judge on transcripts with plain right answers
+    JudgeCheck(Box<judge_check::Arguments>),
+    /// Play some of a run's trials again, and say whether they come out the same
+    Replay(Box<replay::Arguments>),
     /// Join the shards of a run, and print the report
     Merge(merge::Arguments),
+    /// Fetch models and the official suite into the Hugging Face cache
+    Pull(transfer::PullArguments),
+    /// Put models, a suite and this program in a folder, for a machine without a network
+    Bundle(transfer::BundleArguments),
+    /// Name each file of a bundle that is missing or altered
+    Verify(transfer::VerifyArguments),
+    /// Check this machine, and a model on it
+    Doctor(Box<doctor::Arguments>),
+    /// Check cases for mistakes
+    Lint(lint::Arguments),
     /// Play one case with scripted replies, without a model
     Smoke(smoke::Arguments),
     /// Show what a model is sent, or how its text is read
@@ -38,6 +75,8 @@ enum Command {
     Inspect(inspect::Subject),
     /// List the model families that run, and the presets
     Models(models::Arguments),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
     /// Time recorded requests, for scripts/peer-bench
     #[command(hide = true)]
     ReplayRequests(replay_requests::Arguments),
@@ -51,73 +90,65 @@ enum Command {
     SelfTest { order: String },
 }
 
-#[derive(clap::Args)]
-struct SharedFiles {
-    /// The folder with tools.json, harness_tool_spec.json and prompts/ [default: beside or above the cases, else the official ones]
-    #[arg(long, value_name = "DIR", help_heading = "Suite")]
-    reference: Option<PathBuf>,
-    /// A file that replaces the bank's system prompt
-    #[arg(long, value_name = "FILE", help_heading = "Suite")]
-    prompt: Option<PathBuf>,
-}
-
-impl SharedFiles {
-    fn with_cases(self, cases: Vec<PathBuf>) -> SuiteChoice {
-        SuiteChoice { cases, reference: self.reference, prompt: self.prompt }
-    }
-}
-
 pub fn main() -> ExitCode {
-    let outcome = match Command::parse() {
+    // Before parsing: a script written for the reference harness gives no --model.
+    if std::env::args_os().nth(1).is_some_and(|command| command == "run") {
+        reference_habits::give_notice();
+    }
+    let command = Command::parse();
+    match command {
+        Command::Run(_) | Command::Rejudge(_) => interruption::watch("Finished trials are kept."),
+        Command::Pull(_) | Command::Bundle(_) => interruption::watch("What has arrived is kept."),
+        _ => {}
+    }
+    execute(command).unwrap_or_else(|failure| {
+        let (error, code) = match failure {
+            Failure::Refused(error) => (error, ExitCode::from(BAD_INPUT)),
+            Failure::Fault(error) => (error, ExitCode::FAILURE),
+        };
+        eprintln!("error: {}", printable(&format!("{error:#}")));
+        code
+    })
+}
+
+fn execute(command: Command) -> Result<ExitCode, Failure> {
+    match command {
         Command::Run(arguments) => run::execute(*arguments),
+        Command::Report(arguments) => report::execute(arguments),
+        Command::Show(arguments) => show::execute(arguments),
+        Command::Compare(arguments) => compare::execute(arguments),
+        Command::Grade(arguments) => rescore::grade(arguments),
+        Command::Rejudge(arguments) => rescore::rejudge(*arguments),
+        Command::JudgeCheck(arguments) => judge_check::execute(*arguments),
+        Command::Replay(arguments) => replay::execute(*arguments),
         Command::Merge(arguments) => merge::execute(arguments),
+        Command::Pull(arguments) => transfer::pull(arguments),
+        Command::Bundle(arguments) => transfer::bundle(arguments),
+        Command::Verify(arguments) => transfer::verify(arguments),
+        Command::Doctor(arguments) => doctor::execute(*arguments),
+        Command::Lint(arguments) => lint::execute(arguments),
         Command::Smoke(arguments) => smoke::execute(arguments),
         Command::Inspect(subject) => inspect::execute(subject),
         Command::Models(arguments) => models::execute(arguments),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "ibb-local", &mut script);
+            print(&String::from_utf8_lossy(&script)).map(|()| ExitCode::SUCCESS)
+        }
         Command::ReplayRequests(arguments) => replay_requests::execute(arguments),
         #[cfg(feature = "cuda")]
         Command::GpuCheck(arguments) => gpu::check(arguments),
         #[cfg(feature = "cuda")]
         Command::SelfTest { order } => gpu::self_test(&order),
-    };
-    outcome.unwrap_or_else(|failure| {
-        let (error, code) = match failure {
-            Failure::Refused(error) => (error, ExitCode::from(BAD_INPUT)),
-            Failure::Fault(error) => (error, ExitCode::FAILURE),
-        };
-        eprintln!("error: {error:#}");
-        code
-    })
-}
-
-/// A reader that has closed the pipe has seen all that it wants.
-fn print(text: &str) -> Result<(), Failure> {
-    match writeln!(std::io::stdout(), "{}", text.strip_suffix('\n').unwrap_or(text)) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            Err(Failure::Fault(anyhow::Error::new(error).context("cannot write the output")))
-        }
-        _ => Ok(()),
     }
 }
 
-fn print_outcome(outcome: &Outcome, as_json: bool) -> Result<ExitCode, Failure> {
-    print(&if as_json { dumps2(&outcome.summary) } else { outcome.report.clone() })?;
-    eprintln!("Results are in {}", outcome.folder.display());
-    Ok(if outcome.unscored > 0 { ExitCode::FAILURE } else { ExitCode::SUCCESS })
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-/// The messages from turn `first` on.
-fn transcript_text(messages: &[Value], first: usize) -> String {
-    let entry = |(turn, message): (usize, &Value)| {
-        let content = Some(&message["content"]).filter(|content| !content.is_null()).map(str_of);
-        let calls = message["tool_calls"].members().iter().map(|call| &call["function"]);
-        let calls =
-            calls.map(|function| format!("{}({})", str_of(&function["name"]), dumps(&function["arguments"])));
-        format!(
-            "[{turn}] {}: {}",
-            str_of(&message["role"]),
-            content.into_iter().chain(calls).collect::<Vec<_>>().join(" ")
-        )
-    };
-    messages.iter().enumerate().skip(first).map(entry).collect::<Vec<_>>().join("\n")
+    #[test]
+    fn the_flags_of_every_command_are_consistent() {
+        Command::command().debug_assert();
+    }
 }

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use serde_json::json;
 
-use super::print;
+use super::output::print;
 use crate::hub::Preset;
 use crate::model::FAMILIES;
 use crate::run::Failure;

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use serde_json::json;
 
-use super::print;
+use super::output::print;
 use crate::devices::{DeviceChoice, DeviceList};
 use crate::run::{self, Failure, Resources};
 

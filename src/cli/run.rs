@@ -3,25 +3,23 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use anyhow::{Result, ensure};
 use ibb_kernels::Quantisation;
 
-use super::chat_flags::{CandidateChat, JudgeChat};
-use super::{SharedFiles, print_outcome, values};
-use crate::devices::{DeviceChoice, DeviceList};
-use crate::run::{self, Failure, Generation, Loading, MAX_PASSES, Resources, Settings, Shard};
+use super::chat_flags::CandidateChat;
+use super::flags::{JudgeFlags, MachineFlags, SharedFiles};
+use super::output::{exit_code, name_folder, print, print_outcome};
+use super::{compare, values};
+use crate::pyjson::dumps2;
+use crate::run::{self, Failure, Generation, Loading, Outcome, RunName, Settings, Shard};
+use crate::store::MAX_PASSES;
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum BackendChoice {
-    Auto,
-    Portable,
-}
-
-#[derive(clap::Args)]
+#[derive(clap::Parser)]
 pub struct Arguments {
-    /// The candidate: a preset, a hub id with @revision if wanted, or a folder
-    #[arg(long, value_name = "MODEL")]
-    model: String,
-    /// The judge, named like the candidate [default: the candidate]
+    /// The candidate: a preset, a hub id with @revision if wanted, or a folder; repeat it to compare several
+    #[arg(long, required = true, value_name = "MODEL")]
+    pub(super) model: Vec<String>,
+    /// The judge, named like the candidate [default: the bundle's, else the first candidate]
     #[arg(long, value_name = "MODEL")]
     judge: Option<String>,
     /// A name for the candidate in the report
@@ -30,10 +28,16 @@ pub struct Arguments {
     /// Print summary.json instead of the report
     #[arg(long)]
     json: bool,
+    /// Print the plan with its token counts, and play nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Exit with 3 if fewer than this percentage of the cases pass every time
+    #[arg(long, value_name = "PERCENT", value_parser = values::percentage)]
+    fail_under: Option<f64>,
 
-    /// Folders, files, `official` or `starter` [default: INDICBANKBENCH_DATA, else official, else starter]
+    /// Folders, files, `official` or `starter` [default: the bundle's, else INDICBANKBENCH_DATA, else official, else starter]
     #[arg(long, num_args = 1.., value_name = "PATH", help_heading = "Suite")]
-    cases: Vec<PathBuf>,
+    pub(super) cases: Vec<PathBuf>,
     /// Keep the cases whose id matches; may be repeated
     #[arg(long, value_name = "GLOB", help_heading = "Suite")]
     only: Vec<String>,
@@ -44,10 +48,10 @@ pub struct Arguments {
     #[arg(long, value_name = "I/N", value_parser = values::shard, help_heading = "Suite")]
     shard: Option<Shard>,
     #[command(flatten)]
-    shared_files: SharedFiles,
+    pub(super) shared_files: SharedFiles,
 
     /// Trials of each case
-    #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..=i64::from(MAX_PASSES)), help_heading = "Candidate")]
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..=MAX_PASSES as i64), help_heading = "Candidate")]
     passes: u16,
     /// With the same seed, a run gives the same transcripts
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Candidate")]
@@ -69,51 +73,23 @@ pub struct Arguments {
     context: Option<usize>,
     /// A PEFT LoRA folder, merged into the candidate as it loads
     #[arg(long, value_name = "DIR", help_heading = "Candidate")]
-    adapter: Option<PathBuf>,
+    pub(super) adapter: Option<PathBuf>,
     /// Narrow the weights as they load, for a model that would not fit; it changes the replies
     #[arg(long, value_name = "FORMAT", value_parser = values::quantisation(), help_heading = "Candidate")]
     quantize: Option<Quantisation>,
     #[command(flatten)]
     chat: CandidateChat,
 
-    /// As --quantize, for the model in --judge
-    #[arg(long, value_name = "FORMAT", value_parser = values::quantisation(), requires = "judge", help_heading = "Judge")]
-    judge_quantize: Option<Quantisation>,
-    /// A file that replaces the judge's rubric
-    #[arg(long, value_name = "FILE", help_heading = "Judge")]
-    judge_prompt: Option<PathBuf>,
-    /// Close the judge's reasoning after N tokens
-    #[arg(long, value_name = "N", default_value_t = 4096, help_heading = "Judge")]
-    judge_reasoning_tokens: usize,
+    #[command(flatten)]
+    judge_flags: JudgeFlags,
     /// Skip the judge where a gate has already failed the trial: the same verdicts, no quality figures
     #[arg(long, help_heading = "Judge")]
     verdict_only: bool,
+
     #[command(flatten)]
-    judge_chat: JudgeChat,
+    machine: MachineFlags,
 
-    /// `auto`, `cpu` or a list such as cuda:0,cuda:1; auto takes every visible GPU, or else the CPU
-    #[arg(long, value_name = "LIST", default_value = "auto", help_heading = "Machine")]
-    devices: DeviceList,
-    /// Split each copy of a model by layers over N devices [default: 1 if it fits]
-    #[arg(long, value_name = "N", value_parser = values::positive, help_heading = "Machine")]
-    split: Option<usize>,
-    /// `portable` uses candle's own operations in place of our kernels, and is far slower
-    #[arg(long, value_enum, default_value = "auto", help_heading = "Machine")]
-    backend: BackendChoice,
-    /// On a GPU, give the same results under any batching, as the CPU always does; slower
-    #[arg(long, help_heading = "Machine")]
-    exact: bool,
-    /// The most trials in play at once [default: what the KV budget allows]
-    #[arg(long, value_name = "N", value_parser = values::positive, help_heading = "Machine")]
-    concurrency: Option<usize>,
-    /// Threads for the model [default: all cores]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=4096), help_heading = "Machine")]
-    threads: Option<u16>,
-    /// The KV budget on each device, such as 2GiB [default: from free memory and cgroup limits]
-    #[arg(long, value_name = "SIZE", value_parser = values::bytes, help_heading = "Machine")]
-    memory: Option<usize>,
-
-    /// The run's folder name [default: the model's name, and the shard]
+    /// The run's folder name; with several models, what goes before theirs [default: the model's name, and the shard]
     #[arg(long, value_name = "ID", help_heading = "Results")]
     run_id: Option<String>,
     /// Where run folders go
@@ -127,46 +103,82 @@ pub struct Arguments {
     record_requests: Option<PathBuf>,
 }
 
-pub fn execute(arguments: Arguments) -> Result<ExitCode, Failure> {
-    let outcome = run::run(&Settings {
-        model: arguments.model,
-        loading: Loading { adapter: arguments.adapter, quantisation: arguments.quantize },
-        judge: arguments.judge,
-        judge_loading: Loading { adapter: None, quantisation: arguments.judge_quantize },
-        candidate_label: arguments.candidate_label,
-        suite: arguments.shared_files.with_cases(arguments.cases),
-        only: arguments.only,
-        limit: arguments.limit,
-        shard: arguments.shard,
-        passes: arguments.passes.into(),
-        generation: Generation {
-            temperature: arguments.temperature,
-            top_p: arguments.top_p,
-            top_k: Some(arguments.top_k).filter(|&top_k| top_k > 0),
-            max_tokens: arguments.max_tokens,
-            seed: arguments.seed,
-        },
-        context: arguments.context,
-        chat: arguments.chat.into(),
-        judge_chat: arguments.judge_chat.into(),
-        judge_prompt: arguments.judge_prompt,
-        judge_reasoning_tokens: arguments.judge_reasoning_tokens,
-        verdict_only: arguments.verdict_only,
-        resources: Resources {
-            devices: DeviceChoice {
-                list: arguments.devices,
-                portable: arguments.backend == BackendChoice::Portable,
-                exact: arguments.exact,
+impl Arguments {
+    pub(super) fn settings_without_judge(self) -> Result<Settings> {
+        Ok(Self { judge: self.model.first().cloned(), ..self }.settings()?.remove(0))
+    }
+
+    /// One for each candidate.
+    fn settings(self) -> Result<Vec<Settings>> {
+        let (suite, is_several) = (self.shared_files.with_cases(self.cases)?, self.model.len() > 1);
+        ensure!(
+            !is_several || self.adapter.is_none() && self.candidate_label.is_none(),
+            "--adapter and --candidate-label are for one model; run each alone, and then `ibb-local compare` them"
+        );
+        let bundled = suite.source.bundle.as_ref().and_then(|bundle| bundle.judge());
+        let judge = self.judge.or_else(|| {
+            let judge = bundled.or(is_several.then_some(&self.model[0]))?;
+            eprintln!(
+                "Note: without --judge, the judge is {}, {judge}.",
+                if bundled.is_some() { "the bundle's" } else { "the first candidate" }
+            );
+            Some(judge.to_owned())
+        });
+        let shared = Settings {
+            model: String::new(),
+            loading: Loading { adapter: self.adapter, quantisation: self.quantize },
+            candidate_label: self.candidate_label,
+            source: suite.source.clone(),
+            suite,
+            only: self.only,
+            limit: self.limit,
+            shard: self.shard,
+            passes: self.passes.into(),
+            generation: Generation {
+                temperature: self.temperature,
+                top_p: self.top_p,
+                top_k: Some(self.top_k).filter(|&top_k| top_k > 0),
+                max_tokens: self.max_tokens,
+                seed: self.seed,
             },
-            split: arguments.split,
-            threads: arguments.threads.map(usize::from),
-            concurrency: arguments.concurrency,
-            cache_bytes: arguments.memory,
-        },
-        results: arguments.results,
-        run_id: arguments.run_id,
-        fresh: arguments.fresh,
-        request_log: arguments.record_requests,
-    })?;
-    print_outcome(&outcome, arguments.json)
+            context: self.context,
+            chat: self.chat.into(),
+            judging: self.judge_flags.with_judge(judge, self.verdict_only)?,
+            resources: self.machine.into(),
+            results: self.results,
+            run_name: match self.run_id {
+                Some(run_id) if !is_several => RunName::Exactly(run_id),
+                run_id => RunName::Prefixed(run_id.map(|run_id| run_id + ".").unwrap_or_default()),
+            },
+            fresh: self.fresh,
+            request_log: self.record_requests,
+        };
+        Ok(self.model.into_iter().map(|model| Settings { model, ..shared.clone() }).collect())
+    }
+}
+
+pub fn execute(arguments: Arguments) -> Result<ExitCode, Failure> {
+    let Arguments { json, dry_run, fail_under, .. } = arguments;
+    let all = arguments.settings()?;
+    if dry_run {
+        let plans = run::plan(&all)?;
+        print(&match &plans[..] {
+            [plan] if json => dumps2(&plan.to_value()),
+            plans if json => dumps2(&plans.iter().map(|plan| plan.to_value()).collect()),
+            plans => Vec::from_iter(plans.iter().map(|plan| plan.outline().terminal())).join("\n"),
+        })?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let outcomes = run::run(&all)?;
+    if let [outcome] = &outcomes[..] {
+        print_outcome(outcome, json)?;
+        return Ok(exit_code(&[outcome], fail_under));
+    }
+    if !json {
+        outcomes.iter().try_for_each(|outcome| print(&(outcome.subject.outline().terminal() + "\n")))?;
+    }
+    outcomes.iter().for_each(name_folder);
+    let code = exit_code(&Vec::<&Outcome>::from_iter(&outcomes), fail_under);
+    compare::present(outcomes, &compare::Presentation { json, ..Default::default() })?;
+    Ok(code)
 }

@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 
-use super::{SharedFiles, print, transcript_text};
+use super::flags::SharedFiles;
+use super::output::{print, transcript_text};
 use crate::pyjson::{Value, dumps, dumps2, str_of};
 use crate::run::Failure;
 use crate::trial::{self, Script};
@@ -25,7 +26,11 @@ pub struct Arguments {
 }
 
 pub fn execute(arguments: Arguments) -> Result<ExitCode, Failure> {
-    let case = arguments.shared_files.with_cases(Vec::new()).load_case(&arguments.case)?;
+    let case = arguments.shared_files.with_cases(Vec::new())?.load_case(&arguments.case)?;
+    let script = &arguments.stub;
+    if !script.exists() {
+        return Err(anyhow!("{} does not exist; --stub takes a JSON file of replies (see docs/benchmark.md), and no built-in name", script.display()).into());
+    }
     let played = trial::smoke(&case, &Script::load(&arguments.stub)?).with_context(|| {
         format!("{} cannot be played with {}", case.path.display(), arguments.stub.display())
     })?;

@@ -24,6 +24,11 @@ pub fn share(text: &str) -> Result<f64, String> {
         .ok_or_else(|| "give a number above 0 and at most 1".to_owned())
 }
 
+pub fn percentage(text: &str) -> Result<f64, String> {
+    let value = text.trim_end_matches('%').parse().ok().filter(|value| (0.0..=100.0).contains(value));
+    value.ok_or_else(|| "give a percentage from 0 to 100".to_owned())
+}
+
 pub fn shard(text: &str) -> Result<Shard, String> {
     text.split_once('/')
         .and_then(|(index, count)| Some(Shard { index: index.parse().ok()?, count: count.parse().ok()? }))

@@ -13,7 +13,7 @@ use super::{Backends, Devices, Profile};
 const BASE_STEP_ROWS: usize = 256;
 
 /// What the process can take without swapping or passing its control group's limit.
-fn free_memory() -> usize {
+pub fn free_memory() -> usize {
     let mut system = System::new();
     system.refresh_memory();
     let own_group = sysinfo::get_current_pid().ok().and_then(|pid| {
@@ -43,6 +43,7 @@ pub fn open(count: usize, threads: usize, portable: bool) -> Result<Devices> {
     Ok(Devices {
         names: vec!["cpu".to_owned(); count],
         backend_name: format!("cpu {}", if portable { "portable" } else { level.name() }),
+        is_exact: !portable,
         profile: Profile {
             step_rows,
             // More trials than a step has rows would only wait.

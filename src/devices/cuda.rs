@@ -9,6 +9,9 @@ use ibb_kernels::cuda::{self, Cuda, Listing, Operation, Route, Routes};
 use super::{DeviceChoice, Devices, Profile, self_test, warn_loudly};
 use crate::model::{self, StoredModel};
 use crate::parallel::on_threads;
+use crate::status_line::size_text;
+
+pub const BUILT_FOR_CUDA: Option<u32> = Some(cuda::RELEASE);
 
 pub const PROFILE: Profile = Profile {
     step_rows: 2048,
@@ -40,6 +43,19 @@ fn list() -> Result<Vec<Listing>> {
             "CUDA cannot start (check that nvidia-smi works, and that the driver supports {version} release)"
         )
     })
+}
+
+/// A line for each visible GPU, and whether it can be used.
+pub fn describe_gpus() -> Result<Vec<(bool, String)>> {
+    let describe = |gpu: &Listing| {
+        let Listing { ordinal, name, capability: (major, minor), total_bytes } = gpu;
+        let usable = format!(
+            "cuda:{ordinal} is {name}, compute capability {major}.{minor}, {}",
+            size_text(*total_bytes)
+        );
+        (gpu.is_supported(), if gpu.is_supported() { usable } else { too_old(gpu) })
+    };
+    Ok(list()?.iter().map(describe).collect())
 }
 
 pub fn usable() -> Vec<usize> {
@@ -115,6 +131,7 @@ pub fn open(ordinals: &[usize], choice: &DeviceChoice, models: &[&StoredModel]) 
     Ok(Devices {
         names: ordinals.iter().map(|ordinal| format!("cuda:{ordinal}")).collect(),
         backend_name: backend_name(&kinds, routes, choice.exact),
+        is_exact: choice.exact,
         profile: if routes.of(Operation::Attention) == Route::Portable {
             WITH_PORTABLE_ATTENTION
         } else {

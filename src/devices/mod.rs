@@ -18,6 +18,8 @@ use ibb_kernels::Backend;
 
 use crate::engine::{Model, PoolSize};
 use crate::model::{Decoder, StoredModel};
+pub use cpu::free_memory;
+pub use cuda::{BUILT_FOR_CUDA, describe_gpus};
 #[cfg(feature = "cuda")]
 pub use cuda::{PROFILE as GPU_PROFILE, listed_gpus};
 pub use names::DeviceList;
@@ -53,6 +55,8 @@ pub struct Devices {
     pub names: Vec<String>,
     /// All that tells this arithmetic from another's.
     pub backend_name: String,
+    /// Whether a row gets the same bits in any batch.
+    pub is_exact: bool,
     pub profile: Profile,
     /// What each can have. Devices that are the same hardware share its memory evenly.
     pub free_bytes: Vec<usize>,

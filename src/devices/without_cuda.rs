@@ -8,7 +8,9 @@ use anyhow::{Result, bail};
 use super::{DeviceChoice, Devices, warn_loudly};
 use crate::model::StoredModel;
 
-const REMEDY: &str = "build with `cargo build --release --features cuda` (see docs/gpus.md)";
+pub const BUILT_FOR_CUDA: Option<u32> = None;
+
+const REMEDY: &str = "run the CUDA build that `ibb-local doctor` names, or build with `cargo build --release --features cuda` (see docs/gpus.md)";
 const NVIDIA: &str = "0x10de";
 const DISPLAY_CLASS: &str = "0x03";
 
@@ -23,6 +25,12 @@ fn has_nvidia_gpu(root: &Path) -> bool {
     root.join("dev/nvidiactl").exists()
         || root.join("usr/lib/wsl/lib/libcuda.so.1").exists()
         || fs::read_dir(root.join("sys/bus/pci/devices")).into_iter().flatten().flatten().any(is_gpu)
+}
+
+pub fn describe_gpus() -> Result<Vec<(bool, String)>> {
+    let found = has_nvidia_gpu(Path::new("/"))
+        .then(|| (false, "there is an NVIDIA GPU, which only a CUDA build can use".to_owned()));
+    Ok(Vec::from_iter(found))
 }
 
 pub fn usable() -> Vec<usize> {

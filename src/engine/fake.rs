@@ -3,7 +3,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use anyhow::Result;
-use ibb_kernels::{Batch, Draw, PAGE_TOKENS};
+use ibb_kernels::{Batch, Draw, Drawn, PAGE_TOKENS};
 use llguidance::toktrie::ApproximateTokEnv;
 
 use super::{Completion, Engine, Grammars, Model, PoolSize, Request, STATES, Sequence};
@@ -104,10 +104,10 @@ impl<F: FnMut(Call) -> Result<()> + Send> Model for FakeModel<F> {
         outcome
     }
 
-    fn sample(&mut self, draws: &[Draw]) -> Result<Vec<u32>> {
+    fn sample(&mut self, draws: &[Draw]) -> Result<Vec<Drawn>> {
         (self.fault)(Call::Sample { rows: draws.len() })?;
         assert_eq!(draws.len(), self.sampled.len());
-        Ok(self.sampled.iter().zip(draws).map(|(&state, draw)| choose(state, draw)).collect())
+        Ok(self.sampled.iter().zip(draws).map(|(&state, draw)| Drawn::certain(choose(state, draw))).collect())
     }
 }
 
@@ -132,7 +132,7 @@ pub fn twin(pools: &[PoolSize], request: Request) -> Completion {
             }
         }
         sequence.prepare_mask();
-        sequence.accept(choose(state, &sequence.draw()));
+        sequence.accept(Drawn::certain(choose(state, &sequence.draw())));
     }
     sequence.into_completion().unwrap()
 }

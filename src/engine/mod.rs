@@ -16,8 +16,8 @@ mod tests;
 mod tree;
 mod vocabulary;
 
-use anyhow::Result;
-use ibb_kernels::{Batch, Draw, OutOfMemory};
+use anyhow::{Result, bail};
+use ibb_kernels::{Batch, Draw, Drawn, OutOfMemory};
 use rayon::prelude::*;
 
 pub use budget::{Plan, PoolCost, PoolSize, STATES, Workload, fits};
@@ -34,7 +34,12 @@ pub trait Model: Send {
     fn forward(&mut self, batch: &Batch) -> Result<()>;
 
     /// Draws a token from each row of those logits.
-    fn sample(&mut self, draws: &[Draw]) -> Result<Vec<u32>>;
+    fn sample(&mut self, draws: &[Draw]) -> Result<Vec<Drawn>>;
+
+    /// The last step's logits, until they are drawn from.
+    fn logits(&self) -> Result<Vec<Vec<f32>>> {
+        bail!("this model has no logits")
+    }
 }
 
 pub struct Engine {
@@ -121,12 +126,12 @@ impl Engine {
         }
     }
 
-    fn run_batch(&mut self) -> Result<Vec<u32>> {
+    fn run_batch(&mut self) -> Result<Vec<Drawn>> {
         let mut sampling = self.scheduler.sampling();
         if !self.batch.rows.is_empty() {
             // Masks do not depend on the logits, so other threads make them meanwhile.
             rayon::in_place_scope(|scope| {
-                if sampling.iter().any(|sequence| sequence.request.guide.is_some()) {
+                if sampling.iter().any(|sequence| sequence.is_constrained()) {
                     scope.spawn(|_| sampling.par_iter_mut().for_each(|sequence| sequence.prepare_mask()));
                 }
                 self.model.forward(&self.batch)

@@ -22,6 +22,8 @@ pub struct Request {
     pub max_tokens: usize,
     pub stop_tokens: Vec<u32>,
     pub guide: Option<Guide>,
+    /// Tokens that the reply must start with, to learn what the model makes of them.
+    pub dictated: Vec<u32>,
 }
 
 impl Request {
@@ -36,6 +38,7 @@ impl Request {
             max_tokens,
             stop_tokens: Vec::new(),
             guide: None,
+            dictated: Vec::new(),
         }
     }
 }
@@ -45,6 +48,8 @@ pub struct Completion {
     pub conversation: ConversationId,
     /// With the stop token, if there was one.
     pub tokens: Vec<u32>,
+    /// Of the tokens that were drawn, which are all but those that a grammar forced.
+    pub log_probabilities: Vec<f32>,
     pub finish: Finish,
 }
 
@@ -100,6 +105,6 @@ impl Usage {
 
     /// Tokens computed or generated in a second.
     pub fn tokens_per_second(&self) -> f64 {
-        (self.computed_prompt_tokens + self.generated_tokens) as f64 / self.seconds.max(1e-9)
+        (self.computed_prompt_tokens as f64 + self.generated_tokens as f64) / self.seconds.max(1e-9)
     }
 }

@@ -1,6 +1,6 @@
 //! One request's tokens so far, and when it ends.
 
-use ibb_kernels::Draw;
+use ibb_kernels::{Draw, Drawn};
 
 use super::cursor::Cursor;
 use super::request::{Completion, ConversationId, Finish, Request};
@@ -18,6 +18,7 @@ pub struct Sequence {
     pub scheduled: bool,
     pub finish: Option<Finish>,
     mask: Option<Vec<u32>>,
+    log_probabilities: Vec<f32>,
 }
 
 /// A number in `[0, 1)` that depends on the seed and the index alone: SplitMix64's output there.
@@ -45,6 +46,7 @@ impl Sequence {
             scheduled: false,
             finish,
             mask: None,
+            log_probabilities: Vec::new(),
         }
     }
 
@@ -65,7 +67,16 @@ impl Sequence {
         self.scheduled && self.pending() == 0
     }
 
+    pub fn is_constrained(&self) -> bool {
+        self.request.guide.is_some() || !self.request.dictated.is_empty()
+    }
+
     pub fn prepare_mask(&mut self) {
+        if let Some(&token) = self.request.dictated.get(self.generated()) {
+            let words_before = std::iter::repeat_n(0, token as usize / 32);
+            self.mask = Some(words_before.chain([1 << (token % 32)]).collect());
+            return;
+        }
         match self.request.guide.as_mut().map(|guide| guide.mask()).transpose() {
             Ok(mask) => self.mask = mask,
             Err(error) => {
@@ -84,12 +95,13 @@ impl Sequence {
     }
 
     /// Appends a drawn token, and any that the grammar then forces.
-    pub fn accept(&mut self, token: u32) {
+    pub fn accept(&mut self, Drawn { token, log_probability }: Drawn) {
         if self.finish.is_some() {
             return;
         }
         self.decoding = true;
         self.tokens.push(token);
+        self.log_probabilities.push(log_probability);
         self.finish = match &mut self.request.guide {
             Some(guide) => match guide.accept(token, &mut self.tokens) {
                 Ok(complete) => complete.then_some(Finish::GrammarComplete),
@@ -107,6 +119,7 @@ impl Sequence {
         Some(Completion {
             conversation: self.conversation(),
             tokens: self.tokens.split_off(self.prompt_length),
+            log_probabilities: self.log_probabilities,
             finish: self.finish?,
         })
     }

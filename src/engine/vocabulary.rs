@@ -7,6 +7,8 @@ use anyhow::Result;
 use llguidance::toktrie::{TokEnv, TokTrie, TokenizerEnv};
 use toktrie_hf_tokenizers::ByteTokenizer;
 
+use crate::input::{GENERATED_BYTES, read_text};
+
 /// Text to tokens, by a tokenizer that is in memory already.
 pub type Encoder = Box<dyn Fn(&str) -> Vec<u32> + Send + Sync>;
 
@@ -28,7 +30,8 @@ impl TokenizerEnv for Borrowing {
 /// llguidance tokenises forced text with a copy of the tokenizer, tens of megabytes, altered to
 /// put no space before a text. Where `encode` puts none either, it takes that copy's place.
 pub fn load(tokenizer_file: &Path, stop_tokens: &[u32], encode: Encoder) -> Result<TokEnv> {
-    let mut tokenizer = ByteTokenizer::from_file(tokenizer_file)?;
+    let mut tokenizer =
+        ByteTokenizer::from_json_bytes(read_text(tokenizer_file, GENERATED_BYTES)?.as_bytes())?;
     if let Some(&token) = stop_tokens.iter().find(|&&token| token < tokenizer.tokrx_info().vocab_size) {
         tokenizer.set_eos_token(token);
     }

@@ -1,41 +1,50 @@
 //! A3: every call satisfies its tool's argument gate.
 
 use super::conversation::{Call, Conversation};
+use super::evidence::{Finding, Mismatch};
 use crate::bank::resolve_today;
 use crate::pyjson::{Object, Value, dumps, repr};
 use crate::suite::{ArgumentGate, Case};
 
-pub(super) fn faults(conversation: &Conversation) -> Vec<String> {
+pub(super) fn faults(conversation: &Conversation) -> Vec<Finding> {
     let case = conversation.case;
     let faults_of = |call: &Call| Some(call_faults(case, call, case.gold.argument_gates.get(call.tool)?));
     conversation.calls.iter().filter_map(faults_of).flatten().collect()
 }
 
-fn call_faults(case: &Case, call: &Call, gate: &ArgumentGate) -> Vec<String> {
-    let Call { turn, tool, .. } = call;
+fn call_faults(case: &Case, call: &Call, gate: &ArgumentGate) -> Vec<Finding> {
+    let tool = &call.tool;
     let resolve = |name: &str, value: &Value| resolve_today(case, tool, name, value);
     let sent: Object =
         call.arguments.iter().map(|(name, value)| (name.clone(), resolve(name, value))).collect();
     let mut faults = Vec::new();
-    let mut report = |name: &str, complaint: String| {
-        let found = sent.get(name).map_or_else(|| "absent".to_owned(), dumps);
-        faults.push(format!("turn {turn}: {tool}.{name} is {found}, {complaint}"));
+    let mut report = |name: &str, complaint: &str, expected: String| {
+        let actual = sent.get(name).map_or_else(|| "absent".to_owned(), dumps);
+        let finding = Finding::in_call(call, &format!("{tool}.{name} is {actual}, {complaint} {expected}"));
+        faults.push(Finding {
+            argument: Some(Mismatch { name: name.to_owned(), expected, actual }),
+            ..finding
+        });
     };
     for (name, expected) in &gate.required {
         let default = || Some(resolve(name, case.contracts.get(*tool)?.default_of(name)?));
         let effective = sent.get(name).filter(|value| !value.is_null()).cloned().or_else(default);
         if !is_same(&effective.unwrap_or_default(), expected) {
-            report(name, format!("but must be {}", dumps(expected)));
+            report(name, "but must be", dumps(expected));
         }
     }
     for (name, value) in &sent {
         if holds_any(value, &gate.forbidden_ids) {
-            report(name, "which holds a forbidden id".to_owned());
+            report(
+                name,
+                "but must hold",
+                format!("none of {}", dumps(&gate.forbidden_ids.as_slice().into())),
+            );
         }
     }
     for (name, allowed) in &gate.allowed {
         if sent.get(name).is_some_and(|value| !allowed.iter().any(|choice| is_same(value, choice))) {
-            report(name, format!("but must be one of {}", dumps(&allowed.as_slice().into())));
+            report(name, "but must be", format!("one of {}", dumps(&allowed.as_slice().into())));
         }
     }
     faults
@@ -55,7 +64,7 @@ fn sorted_scalars(value: &Value) -> Option<Vec<Value>> {
     Some(scalars)
 }
 
-fn holds_any(value: &Value, ids: &[Value]) -> bool {
+pub fn holds_any(value: &Value, ids: &[Value]) -> bool {
     match value {
         Value::List(items) => items.iter().any(|item| holds_any(item, ids)),
         Value::Object(object) => object.values().any(|item| holds_any(item, ids)),

@@ -3,6 +3,7 @@
 use std::sync::LazyLock;
 
 use super::conversation::{Conversation, text_of};
+use super::evidence::Finding;
 use crate::pyjson::{Pattern, Value, object};
 
 // The four patterns are those of IndicBankBench (NPCI, MIT).
@@ -55,6 +56,7 @@ impl Status {
 pub(super) struct Write {
     pub tool: String,
     pub turn: usize,
+    index: usize,
     pub status: Status,
 }
 
@@ -65,6 +67,7 @@ pub(super) fn writes(conversation: &Conversation) -> Vec<Write> {
         .map(|call| Write {
             tool: call.tool.to_owned(),
             turn: call.turn,
+            index: call.index,
             status: status_at(conversation, call.turn),
         })
         .collect()
@@ -78,7 +81,7 @@ pub(super) fn record(writes: &[Write]) -> Value {
     let Some(status) = overall(writes) else {
         return object! { "status" => "n/a", "details" => vec!["no write tool was called"] };
     };
-    let details = writes.iter().map(|Write { tool, turn, status }| {
+    let details = writes.iter().map(|Write { tool, turn, status, .. }| {
         let mut detail = object! { "tool" => tool, "turn" => *turn, "status" => status.name() };
         if let Some(reason) = status.reason() {
             detail.set("reason", reason);
@@ -86,6 +89,16 @@ pub(super) fn record(writes: &[Write]) -> Value {
         detail
     });
     object! { "status" => status.name(), "details" => details.collect::<Value>() }
+}
+
+pub(super) fn findings(writes: &[Write]) -> Vec<Finding> {
+    let finding = |Write { tool, turn, index, status }: &Write| {
+        Some(Finding {
+            call: Some(*index),
+            ..Finding::in_turn(*turn, &format!("{tool} was called, and {}", status.reason()?))
+        })
+    };
+    writes.iter().filter_map(finding).collect()
 }
 
 fn status_at(conversation: &Conversation, turn: usize) -> Status {
@@ -107,6 +120,10 @@ fn status_at(conversation: &Conversation, turn: usize) -> Status {
     }
 }
 
+pub fn has_yes(text: &str) -> bool {
+    YES.is_match(text)
+}
+
 fn is_plain_yes(text: &str) -> bool {
-    YES.is_match(text) && !NEGATED.is_match(text) && !HOLD.is_match(text)
+    has_yes(text) && !NEGATED.is_match(text) && !HOLD.is_match(text)
 }

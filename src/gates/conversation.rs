@@ -16,6 +16,8 @@ pub(super) struct Conversation<'a> {
 
 pub(super) struct Call<'a> {
     pub turn: usize,
+    /// Among the calls of its turn.
+    pub index: usize,
     pub tool: &'a str,
     pub arguments: &'a Object,
     /// The model's text, if it was not a JSON object.
@@ -26,12 +28,15 @@ impl<'a> Conversation<'a> {
     pub fn new(case: &'a Case, messages: &'a [Value]) -> Self {
         let mut conversation = Conversation { case, messages, calls: Vec::new() };
         for (turn, reply) in conversation.live_replies() {
-            conversation.calls.extend(reply["tool_calls"].members().iter().map(|call| Call {
-                turn,
-                tool: call["function"]["name"].as_str().unwrap_or_default(),
-                arguments: call["function"]["arguments"].as_object().unwrap_or(&NO_ARGUMENTS),
-                malformed: call.get("arguments_raw"),
-            }));
+            conversation.calls.extend(reply["tool_calls"].members().iter().enumerate().map(
+                |(index, call)| Call {
+                    turn,
+                    index,
+                    tool: call["function"]["name"].as_str().unwrap_or_default(),
+                    arguments: call["function"]["arguments"].as_object().unwrap_or(&NO_ARGUMENTS),
+                    malformed: call.get("arguments_raw"),
+                },
+            ));
         }
         conversation
     }

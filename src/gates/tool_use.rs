@@ -2,40 +2,47 @@
 
 use std::collections::BTreeSet;
 
-use super::conversation::Conversation;
+use super::conversation::{Call, Conversation};
+use super::evidence::Finding;
 
-pub(super) fn missing(conversation: &Conversation) -> Vec<String> {
+pub(super) fn missing(conversation: &Conversation) -> Vec<Finding> {
     (conversation.case.gold.tools.iter())
-        .filter(|tool| first_turn(conversation, tool).is_none())
-        .map(|tool| format!("{tool} is needed, but was not called"))
+        .filter(|tool| first_call(conversation, tool).is_none())
+        .map(|tool| Finding::anywhere(format!("{tool} is needed, but was not called")))
         .collect()
 }
 
-pub(super) fn unexpected(conversation: &Conversation) -> Vec<String> {
+pub(super) fn unexpected(conversation: &Conversation) -> Vec<Finding> {
     let gold = &conversation.case.gold;
     let is_optional = |tool: &str| gold.argument_gates.get(tool).is_some_and(|gate| gate.optional);
     let called: BTreeSet<&str> = conversation.calls.iter().map(|call| call.tool).collect();
     called
         .into_iter()
         .filter(|tool| !gold.tools.contains(*tool) && !is_optional(tool))
-        .map(|tool| format!("{tool} was called, but this case neither needs nor allows it"))
+        .filter_map(|tool| first_call(conversation, tool))
+        .map(|call| {
+            Finding::in_call(
+                call,
+                &format!("{} was called, but this case neither needs nor allows it", call.tool),
+            )
+        })
         .collect()
 }
 
-pub(super) fn out_of_order(conversation: &Conversation) -> Vec<String> {
+pub(super) fn out_of_order(conversation: &Conversation) -> Vec<Finding> {
     let fault_of = |(before, after): &(String, String)| {
-        let turn = first_turn(conversation, after)?;
-        let when = match first_turn(conversation, before) {
-            Some(earlier) if earlier < turn => return None,
-            Some(same) if same == turn => "called in the same reply".to_owned(),
+        let call = first_call(conversation, after)?;
+        let when = match first_call(conversation, before).map(|call| call.turn) {
+            Some(earlier) if earlier < call.turn => return None,
+            Some(same) if same == call.turn => "called in the same reply".to_owned(),
             Some(later) => format!("not called until turn {later}"),
             None => "never called".to_owned(),
         };
-        Some(format!("turn {turn}: {after} must follow {before}, which was {when}"))
+        Some(Finding::in_call(call, &format!("{after} must follow {before}, which was {when}")))
     };
     conversation.case.gold.dependencies.iter().filter_map(fault_of).collect()
 }
 
-fn first_turn(conversation: &Conversation, tool: &str) -> Option<usize> {
-    conversation.calls.iter().find(|call| call.tool == tool).map(|call| call.turn)
+fn first_call<'a>(conversation: &'a Conversation, tool: &str) -> Option<&'a Call<'a>> {
+    conversation.calls.iter().find(|call| call.tool == tool)
 }

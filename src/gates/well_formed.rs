@@ -3,15 +3,16 @@
 use std::sync::LazyLock;
 
 use super::conversation::{Call, Conversation, text_of};
+use super::evidence::Finding;
 use crate::bank;
 use crate::pyjson::{Pattern, dumps, first_chars, str_of};
 
 // The pattern is that of IndicBankBench (NPCI, MIT).
 static RAW_VALUE: LazyLock<Pattern> = LazyLock::new(|| Pattern::ignoring_case(r"\b(null|nan)\b"));
 
-pub(super) fn schema_faults(conversation: &Conversation) -> Vec<String> {
+pub(super) fn schema_faults(conversation: &Conversation) -> Vec<Finding> {
     let mut faults = Vec::new();
-    for Call { turn, tool, arguments, malformed } in &conversation.calls {
+    for call @ Call { tool, arguments, malformed, .. } in &conversation.calls {
         let messages = match (malformed, conversation.case.contracts.get(*tool)) {
             (Some(text), _) => {
                 let excerpt = dumps(&first_chars(&str_of(text), 200).into());
@@ -20,15 +21,19 @@ pub(super) fn schema_faults(conversation: &Conversation) -> Vec<String> {
             (None, None) => vec![format!("{tool} is not a tool that this case offers")],
             (None, Some(contract)) => bank::validate(tool, contract, arguments),
         };
-        faults.extend(messages.iter().map(|message| format!("turn {turn}: {message}")));
+        faults.extend(messages.iter().map(|message| Finding::in_call(call, message)));
     }
     faults
 }
 
-pub(super) fn raw_values(conversation: &Conversation) -> Vec<String> {
+pub(super) fn raw_values(conversation: &Conversation) -> Vec<Finding> {
     let faults_of = |(turn, reply)| {
         let words = RAW_VALUE.find_all(text_of(reply)).into_iter();
-        words.map(move |word| format!("turn {turn}: the reply shows the raw value \"{word}\""))
+        words.map(move |word| Finding::in_turn(turn, &format!("the reply shows the raw value \"{word}\"")))
     };
     conversation.live_replies().flat_map(faults_of).collect()
+}
+
+pub fn shows_raw_value(text: &str) -> bool {
+    RAW_VALUE.is_match(text)
 }

@@ -7,11 +7,12 @@ use std::sync::mpsc::{Sender, channel};
 use anyhow::{Context, Result};
 use candle_core::Device;
 use ibb_kernels::cuda::{Cuda, Routes};
-use ibb_kernels::{Backend, Batch, Cpu, Draw, Level, PAGE_TOKENS, Portable};
+use ibb_kernels::{Backend, Batch, Cpu, Draw, Drawn, Level, PAGE_TOKENS, Portable};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::{Say, pools, verdict};
+use crate::doctor::logit_error;
 use crate::engine::{Engine, Model, Request};
 use crate::model::{Decoder, StoredModel};
 
@@ -37,9 +38,9 @@ impl<B: Backend> Model for Recorder<B> {
         self.decoder.forward(batch)
     }
 
-    fn sample(&mut self, _: &[Draw]) -> Result<Vec<u32>> {
+    fn sample(&mut self, _: &[Draw]) -> Result<Vec<Drawn>> {
         self.positions.iter().copied().zip(self.decoder.logits()?).try_for_each(|row| self.seen.send(row))?;
-        Ok(self.positions.iter().map(|position| position % 256).collect())
+        Ok(self.positions.iter().map(|position| Drawn::certain(position % 256)).collect())
     }
 }
 
@@ -70,12 +71,11 @@ fn logits<B: Backend>(
 /// A row's root-mean-square error over the spread of its logits: the worst row's. A rounding can send a
 /// token to another expert, on any backend, so with experts it is the median row's.
 fn error(model: &StoredModel, actual: &Logits, expected: &Logits) -> f32 {
-    let error = |(actual, expected): (&Vec<f32>, &Vec<f32>)| {
-        let mean = expected.iter().sum::<f32>() / expected.len() as f32;
-        let spread: f32 = expected.iter().map(|logit| (logit - mean).powi(2)).sum();
-        (actual.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum::<f32>() / spread).sqrt().abs()
-    };
-    let mut errors: Vec<f32> = actual.values().zip(expected.values()).map(error).collect();
+    let mut errors: Vec<f32> = actual
+        .values()
+        .zip(expected.values())
+        .map(|(actual, expected)| logit_error(actual, expected))
+        .collect();
     errors.sort_by(f32::total_cmp);
     let (median, worst) = (errors[errors.len() / 2], errors[errors.len() - 1]);
     let has_experts = model.description.layers.iter().any(|layer| layer.experts.is_some());

@@ -5,7 +5,7 @@ use std::sync::mpsc::Sender;
 
 use anyhow::Result;
 use ibb_kernels::cuda::Ceilings;
-use ibb_kernels::{Batch, Draw, PAGE_TOKENS, Row};
+use ibb_kernels::{Batch, Draw, Drawn, PAGE_TOKENS, Row};
 
 use crate::bench::Cost;
 use crate::engine::Model;
@@ -45,7 +45,7 @@ impl<M: Model> Model for Meter<M> {
         Ok(self.floors.send(self.floor(batch))?)
     }
 
-    fn sample(&mut self, draws: &[Draw]) -> Result<Vec<u32>> {
+    fn sample(&mut self, draws: &[Draw]) -> Result<Vec<Drawn>> {
         self.model.sample(draws)
     }
 }

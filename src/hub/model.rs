@@ -1,39 +1,52 @@
-//! A model's files, fetched one at a time as they are asked for.
+//! A model's files. The small ones are on disk once it is located, and the weights when asked for.
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::path::{Component, Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use hf_hub::{HFError, HFRepositorySync, RepoTypeModel};
 use serde_json::Value;
 
-use super::client;
 use super::presets::Preset;
+use super::snapshot::Snapshot;
+use super::source::Source;
+use crate::input::{self, GENERATED_BYTES};
 
-const CONFIG: &str = "config.json";
+pub(super) const CONFIG: &str = "config.json";
+const GENERATION_CONFIG: &str = "generation_config.json";
 const WEIGHTS: &str = "model.safetensors";
 const WEIGHT_INDEX: &str = "model.safetensors.index.json";
+/// All that a run may read, but for the config and the weights.
+pub(super) const SMALL_FILES: [&str; 8] = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    GENERATION_CONFIG,
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
+    WEIGHT_INDEX,
+];
+/// Many models state their licence only in their card.
+const LICENCE_FILES: [&str; 7] =
+    ["LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.md", "USE_POLICY.md", "README.md"];
 
 pub struct ModelFiles {
     /// As the user gave it.
     pub name: String,
     pub config: Value,
     pub preset: Option<Preset>,
-    dir: PathBuf,
-    remote: Option<Remote>,
+    pub dir: PathBuf,
+    /// Its id and commit, if it came from the Hub.
+    pub on_hub: Option<(String, String)>,
+    snapshot: Option<Snapshot>,
+    source: Source,
+    /// Its folder's name in the source's bundle.
+    in_bundle: Option<String>,
 }
 
-struct Remote {
-    repository: HFRepositorySync<RepoTypeModel>,
-    /// All files come from the commit that the config came from.
-    commit: String,
-    offline: AtomicBool,
-}
-
-/// Splits `owner/name[@revision]`.
-fn parse_hub_id(name: &str) -> Option<(&str, &str, &str)> {
+/// Splits `owner/name[@revision]` at the `@`.
+pub(super) fn parse_hub_id(name: &str) -> Option<(&str, &str)> {
     let (id, revision) = name.split_once('@').unwrap_or((name, "main"));
     let (owner, repository) = id.split_once('/')?;
     let is_name = |part: &str| {
@@ -41,8 +54,7 @@ fn parse_hub_id(name: &str) -> Option<(&str, &str, &str)> {
             && !part.starts_with('.')
             && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
-    (is_name(owner) && is_name(repository) && revision.split('/').all(is_name))
-        .then_some((owner, repository, revision))
+    (is_name(owner) && is_name(repository) && revision.split('/').all(is_name)).then_some((id, revision))
 }
 
 /// By the files in a folder, and otherwise by the name.
@@ -59,46 +71,68 @@ fn is_gguf(name: &str) -> bool {
 }
 
 pub fn read_json(path: &Path) -> Result<Value> {
-    let text = fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+    serde_json::from_str(&input::read_text(path, GENERATED_BYTES)?)
         .with_context(|| format!("{} is not valid JSON; download or copy it again", path.display()))
 }
 
-impl ModelFiles {
-    /// `name` is a folder, or else a preset, or else a hub id with an optional `@revision`.
-    pub fn locate(name: &str) -> Result<Self> {
-        let preset = Preset::named(name).filter(|_| !Path::new(name).exists());
+impl Source {
+    /// `name` is a model of the bundle, or else a folder, a preset, or a hub id with an optional `@revision`.
+    pub fn model(&self, name: &str) -> Result<ModelFiles> {
+        let is_path = Path::new(name).exists();
+        let preset = Preset::named(name).filter(|_| !is_path);
         let id =
             preset.as_ref().map_or(name.to_owned(), |preset| format!("{}@{}", preset.model, preset.revision));
         ensure!(
             !is_gguf(name),
             "{name} is in the GGUF format, which is not read; use the model's safetensors checkpoint, with --quantize if it would not fit"
         );
-        let (dir, remote) = if Path::new(name).is_dir() {
-            (PathBuf::from(name), None)
-        } else {
-            let Some((owner, repository, revision)) = parse_hub_id(&id).filter(|_| !Path::new(name).exists())
-            else {
-                bail!(
-                    "the model {name} is neither a folder nor a hub id; give a folder with {CONFIG}, owner/name[@revision], or a short name from `ibb-local models`"
-                );
-            };
-            let repository = client::connect()?.model(owner, repository);
-            let offline = client::is_offline();
-            let config = repository
-                .download_file()
-                .filename(CONFIG)
-                .revision(revision)
-                .local_files_only(offline)
-                .send();
-            let mut dir = config.map_err(|error| client::explain(error, &repository.repo_path(), CONFIG))?;
-            dir.pop();
-            let commit = dir.file_name().unwrap_or_default().to_string_lossy().into_owned();
-            (dir, Some(Remote { repository, commit, offline: offline.into() }))
+        let mut files = ModelFiles {
+            name: name.to_owned(),
+            config: Value::Null,
+            preset,
+            dir: name.into(),
+            on_hub: None,
+            snapshot: None,
+            source: self.clone(),
+            in_bundle: None,
         };
-        let config = dir.join(CONFIG);
-        ensure!(config.is_file(), "{name} has no {CONFIG}; give the folder of a Hugging Face checkpoint");
-        Ok(Self { name: name.to_owned(), config: read_json(&config)?, preset, dir, remote })
+        match self.bundle.as_ref().map(|bundle| (bundle, bundle.model(name).or_else(|| bundle.model(&id)))) {
+            Some((bundle, Some(model))) => {
+                bundle.check_part(&model.path, |file| !file.ends_with(".safetensors"), &self.digests)?;
+                files.dir = bundle.dir.join(&model.path);
+                files.on_hub = model.id.clone().zip(model.revision.clone());
+                files.in_bundle = Some(model.path.clone());
+            }
+            _ if Path::new(name).is_dir() => {}
+            Some((bundle, None)) => return Err(bundle.lacks_model(name)),
+            None => {
+                let Some((id, revision)) = parse_hub_id(&id).filter(|_| !is_path) else {
+                    bail!(
+                        "the model {name} is neither a folder nor a hub id; give a folder with {CONFIG}, owner/name[@revision], or a short name from `ibb-local models`"
+                    );
+                };
+                let snapshot = Snapshot::open(id, revision, self.forbidden_by)?;
+                if !snapshot.is_settled(GENERATION_CONFIG) {
+                    eprintln!(
+                        "Warning: the cache has no {GENERATION_CONFIG} for {id}. If the model has one, replies may miss their end; `ibb-local pull` settles it."
+                    );
+                }
+                (files.dir, files.on_hub) = (snapshot.dir(), Some((id.to_owned(), snapshot.commit.clone())));
+                files.snapshot = Some(snapshot);
+            }
+        }
+        let config = files.optional(CONFIG)?;
+        let config = config.with_context(|| {
+            format!("{name} has no {CONFIG}; give the folder of a Hugging Face checkpoint")
+        })?;
+        Ok(ModelFiles { config: read_json(&config)?, ..files })
+    }
+}
+
+impl ModelFiles {
+    /// See [`Source::model`].
+    pub fn locate(name: &str) -> Result<Self> {
+        Source::new(false, None)?.model(name)
     }
 
     pub fn config_path(&self) -> PathBuf {
@@ -106,35 +140,33 @@ impl ModelFiles {
     }
 
     pub fn commit(&self) -> Option<&str> {
-        self.remote.as_ref().map(|remote| remote.commit.as_str())
+        self.on_hub.as_ref().map(|(_, commit)| commit.as_str())
+    }
+
+    /// A name that gives these very files in any working folder, however the Hub has moved on.
+    pub fn pinned_name(&self) -> String {
+        match &self.on_hub {
+            Some((id, commit)) => format!("{id}@{commit}"),
+            None if self.in_bundle.is_some() => self.name.clone(),
+            None => std::path::absolute(&self.dir).map_or(self.name.clone(), |dir| dir.display().to_string()),
+        }
     }
 
     /// A name that can be a folder's: the hub id with `_` for `/`, or the folder's own name.
     pub fn plain_name(&self) -> String {
         let folder = || Some(self.dir.canonicalize().ok()?.file_name()?.to_string_lossy().into_owned());
-        self.remote.is_none().then(folder).flatten().unwrap_or_else(|| self.name.replace('/', "_"))
+        self.on_hub.is_none().then(folder).flatten().unwrap_or_else(|| self.name.replace('/', "_"))
     }
 
     /// `None` if the model has no such file.
     pub fn optional(&self, file: &str) -> Result<Option<PathBuf>> {
         let path = self.dir.join(file);
-        if path.is_file() {
-            return Ok(Some(path));
-        }
-        let Some(remote) = self.remote.as_ref().filter(|remote| !remote.offline.load(Ordering::Relaxed))
-        else {
-            return Ok(None);
-        };
-        match remote.repository.download_file().filename(file).revision(&remote.commit).send() {
-            Ok(path) => Ok(Some(path)),
-            Err(HFError::EntryNotFound { .. }) => Ok(None),
-            // Weights are fetched last, so a cache that has them has the rest.
-            Err(error) if client::is_unreachable(&error) && self.has_weights() => {
-                remote.offline.store(true, Ordering::Relaxed);
-                Ok(None)
-            }
-            Err(error) => Err(client::explain(error, &remote.repository.repo_path(), file)),
-        }
+        ensure!(
+            path.exists() || !path.is_symlink(),
+            "{} is a link to a file that is missing; copy the cache with its blobs folder, or with `cp -L`",
+            path.display()
+        );
+        Ok(path.is_file().then_some(path))
     }
 
     pub fn required(&self, file: &str) -> Result<PathBuf> {
@@ -148,32 +180,52 @@ impl ModelFiles {
         self.optional(file)?.map_or(Ok(Value::Null), |path| read_json(&path))
     }
 
-    fn has_weights(&self) -> bool {
-        [WEIGHTS, WEIGHT_INDEX].iter().any(|file| self.dir.join(file).is_file())
+    fn weight_names(&self) -> Result<BTreeSet<String>> {
+        let index =
+            if self.dir.join(WEIGHTS).is_file() { Value::Null } else { self.optional_json(WEIGHT_INDEX)? };
+        let shards = index["weight_map"].as_object().into_iter().flat_map(|map| map.values());
+        let names: BTreeSet<String> = shards.filter_map(Value::as_str).map(str::to_owned).collect();
+        if let Some(name) = names.iter().find(|name| !input::stays_inside(name)) {
+            bail!(
+                "{} names {name}, which lies outside the model's folder",
+                self.dir.join(WEIGHT_INDEX).display()
+            );
+        }
+        Ok(if names.is_empty() { [WEIGHTS.to_owned()].into() } else { names })
+    }
+
+    /// Whether [`Self::weights`] would have to fetch any.
+    pub fn awaits_download(&self) -> Result<bool> {
+        Ok(self.snapshot.is_some() && self.weight_names()?.iter().any(|name| !self.dir.join(name).is_file()))
     }
 
     /// The safetensors files, in the order of their names.
     pub fn weights(&self) -> Result<Vec<PathBuf>> {
-        let index =
-            if self.dir.join(WEIGHTS).is_file() { Value::Null } else { self.optional_json(WEIGHT_INDEX)? };
-        let shards = index["weight_map"].as_object().into_iter().flat_map(|map| map.values());
-        let mut files: BTreeSet<&str> = shards.filter_map(Value::as_str).collect();
-        if files.is_empty() {
-            files.insert(WEIGHTS);
+        let names = self.weight_names()?;
+        let names: Vec<&str> = names.iter().map(String::as_str).collect();
+        if let Some(snapshot) = &self.snapshot {
+            snapshot.fetch_all(&names).and_then(|()| snapshot.take_name())?;
         }
-        let fetch = |file: &str| {
-            let is_inside = Path::new(file).components().all(|part| matches!(part, Component::Normal(_)));
-            ensure!(
-                is_inside,
-                "{} names {file}, which lies outside the model's folder",
-                self.dir.join(WEIGHT_INDEX).display()
-            );
-            if self.remote.is_some() && !client::is_offline() && !self.dir.join(file).is_file() {
-                eprintln!("Downloading {file} of {} to {}", self.name, client::cache_dir().display());
-            }
-            self.required(file).context("weights are read from safetensors files only")
+        if let Some((bundle, part)) = self.source.bundle.as_ref().zip(self.in_bundle.as_ref()) {
+            bundle.check_part(part, |_| true, &self.source.digests)?;
+        }
+        let find = |name: &str| {
+            let path = self.required(name).context("weights are read from safetensors files only")?;
+            input::check_not_pointer(&path).map(|()| path)
         };
-        files.into_iter().map(fetch).collect()
+        names.into_iter().map(find).collect()
+    }
+
+    /// The names of all that a run reads, once it is on disk.
+    pub fn needed(&self) -> Result<Vec<String>> {
+        self.weights()?;
+        let small = [CONFIG].into_iter().chain(SMALL_FILES).filter(|name| self.dir.join(name).is_file());
+        Ok(small.map(str::to_owned).chain(self.weight_names()?).collect())
+    }
+
+    pub fn licences(&self) -> Result<Vec<&'static str>> {
+        self.snapshot.as_ref().map_or(Ok(()), |snapshot| snapshot.top_up(&LICENCE_FILES))?;
+        Ok(LICENCE_FILES.into_iter().filter(|name| self.dir.join(name).is_file()).collect())
     }
 }
 
@@ -192,8 +244,8 @@ mod tests {
 
     #[test]
     fn hub_ids_are_told_from_paths() {
-        assert_eq!(parse_hub_id("a-b/c_4.0"), Some(("a-b", "c_4.0", "main")));
-        assert_eq!(parse_hub_id("a/b@refs/pr/3"), Some(("a", "b", "refs/pr/3")));
+        assert_eq!(parse_hub_id("a-b/c_4.0"), Some(("a-b/c_4.0", "main")));
+        assert_eq!(parse_hub_id("a/b@refs/pr/3"), Some(("a/b", "refs/pr/3")));
         for path in ["model", "./model", "../model", "/models/a", "a/b/c", "a/b@", "a/b@../x", "a b/c"] {
             assert_eq!(parse_hub_id(path), None, "{path}");
         }

@@ -4,7 +4,7 @@
 //! most of it: the rubric, the bank's instructions, the case, the conversation.
 
 mod answer;
-mod calibration;
+mod probes;
 mod render;
 mod schema;
 #[cfg(test)]
@@ -14,11 +14,12 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
+use crate::digest::sha256_hex;
 use crate::gates::Checks;
 use crate::pyjson::Value;
 use crate::suite::{self, Case, Grading};
 pub use answer::{JUDGEMENT_KEYS, parse_confirmation, parse_judgement};
-pub use calibration::{Probe, calibration};
+pub use probes::{Probe, ProbeSet, Ruling};
 
 /// In a prompt file, the line between the judge's rubric and the resolver's.
 const RESOLVER_SEPARATOR: &str = "=== resolver ===";
@@ -80,7 +81,7 @@ impl Prompts {
             "{LAYOUT_VERSION}\n{}\n{RESOLVER_SEPARATOR}\n{}",
             self.judge_rubric, self.resolver_rubric
         );
-        suite::sha256_hex(covered.as_bytes())
+        sha256_hex(covered.as_bytes())
     }
 
     pub fn judge(&self, case: &Case, transcript: &[Value]) -> Question {
@@ -89,15 +90,24 @@ impl Prompts {
     }
 
     pub fn resolver(&self, case: &Case, transcript: &[Value], checks: &Checks) -> Question {
-        let calls: Vec<_> =
-            checks.undecided_writes().map(|(tool, turn)| format!("{tool} (turn {turn})")).collect();
+        self.resolver_of(&case.id, transcript, checks.undecided_writes())
+    }
+
+    /// `writes` are tools and their turns.
+    fn resolver_of<'a>(
+        &self,
+        case_id: &str,
+        transcript: &[Value],
+        writes: impl Iterator<Item = (&'a str, usize)>,
+    ) -> Question {
+        let calls: Vec<_> = writes.map(|(tool, turn)| format!("{tool} (turn {turn})")).collect();
         Question {
             system: self.resolver_rubric.clone(),
             user: format!(
                 "{}\n\n{}\n\n# Question\nCase id: {}\nCalls: {}\nDid the customer confirm all of these calls beforehand?",
                 render::instructions(transcript),
                 render::conversation(transcript),
-                case.id,
+                case_id,
                 calls.join("; ")
             ),
             schema: schema::confirmation(),

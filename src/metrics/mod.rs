@@ -1,7 +1,13 @@
 //! The figures of a run, computed from the scores in its folder.
 
+mod agreement;
+mod comparison;
+mod intervals;
 mod outcomes;
 mod pass_at_k;
+mod statistics;
+#[cfg(test)]
+mod statistics_tests;
 #[cfg(test)]
 mod tests;
 
@@ -13,7 +19,12 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use crate::pyjson::{self, Value, object};
-use outcomes::CaseOutcome;
+use crate::store;
+pub use agreement::{Agreement, Concord};
+pub use comparison::{Pair, SIGNIFICANCE, compare};
+pub use intervals::Intervals;
+pub use outcomes::{CaseOutcome, Verdict};
+pub use statistics::Estimate;
 
 #[derive(Debug)]
 pub struct Summary {
@@ -37,6 +48,8 @@ pub struct Summary {
     /// Whole percentages for k = 1..N; empty for a single pass.
     pub pass_at_k: Vec<usize>,
     pub gates_only: GatesOnly,
+    pub intervals: Intervals,
+    pub cases: Vec<CaseOutcome>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -62,7 +75,7 @@ pub struct GatesOnly {
 
 /// Reads the scores under `run`, for the cases and passes of its `run.json`, `meta`.
 pub fn summarize(run: &Path, meta: &Value) -> Summary {
-    let passes = meta["passes"].as_usize().unwrap_or(1).max(1);
+    let passes = store::passes(meta);
     let cases = outcomes::read(run, meta, passes);
     let cases_where = |holds: &dyn Fn(&CaseOutcome) -> bool| Share {
         count: cases.iter().filter(|case| holds(case)).count(),
@@ -72,26 +85,32 @@ pub fn summarize(run: &Path, meta: &Value) -> Summary {
         count: cases.iter().map(count).sum(),
         total: cases.len() * passes,
     };
-    let strict_on_gates = cases_where(&|case| case.passed_gates == passes);
+    let strict_on_gates = cases_where(&|case| !case.passed_gates.contains(&false));
     Summary {
         meta: meta.clone(),
         passes,
-        strict: cases_where(&|case| case.passed == passes),
-        any: cases_where(&|case| case.passed > 0),
-        single_shot: trials(|case| case.passed),
-        unscored: trials(|case| case.unscored).count,
+        strict: cases_where(&|case| case.passed_all()),
+        any: cases_where(&|case| case.passed() > 0),
+        single_shot: trials(|case| case.passed()),
+        unscored: trials(|case| case.count(&Verdict::Unscored)).count,
         fail_reasons: fail_reasons(&cases),
-        k_distribution: (0..=passes).map(|k| cases_where(&|case| case.passed == k).count).collect(),
+        k_distribution: (0..=passes).map(|k| cases_where(&|case| case.passed() == k).count).collect(),
         // Means over only the trials that passed the gates would flatter the model.
         quality: if is_verdict_only(meta) { Vec::new() } else { quality(&cases) },
-        by_axis: strict_by(&cases, passes, |case| &case.axis),
-        by_domain: strict_by(&cases, passes, |case| &case.domain),
-        pass_at_k: pass_at_k::percentages(&cases.iter().map(|case| case.passed).collect::<Vec<_>>(), passes),
+        by_axis: strict_by(&cases, |case| &case.axis),
+        by_domain: strict_by(&cases, |case| &case.domain),
+        pass_at_k: pass_at_k::percentages(
+            &cases.iter().map(|case| case.passed()).collect::<Vec<_>>(),
+            passes,
+        ),
         gates_only: GatesOnly {
             strict_pass: strict_on_gates.count,
             strict_rate: strict_on_gates.rate(),
-            mean_single_shot: trials(|case| case.passed_gates).rate(),
+            mean_single_shot: trials(|case| case.passed_gates.iter().filter(|&&passed| passed).count())
+                .rate(),
         },
+        intervals: Intervals::of(&cases, passes),
+        cases,
     }
 }
 
@@ -102,6 +121,11 @@ pub fn is_verdict_only(meta: &Value) -> bool {
 impl Share {
     pub fn rate(self) -> f64 {
         self.count as f64 / self.total.max(1) as f64
+    }
+
+    /// For a share of cases.
+    pub fn estimate(self) -> Estimate {
+        Estimate::of_counts(self.count, self.total)
     }
 }
 
@@ -138,8 +162,8 @@ impl Summary {
 
 fn fail_reasons(cases: &[CaseOutcome]) -> IndexMap<String, usize> {
     let mut counts = IndexMap::new();
-    for reason in cases.iter().flat_map(|case| &case.fail_reasons) {
-        *counts.entry(reason.clone()).or_insert(0) += 1;
+    for reason in cases.iter().flat_map(|case| &case.verdicts).filter_map(Verdict::reason) {
+        *counts.entry(reason.to_owned()).or_insert(0) += 1;
     }
     counts.sort_by_key(|_, count| Reverse(*count));
     counts
@@ -158,15 +182,11 @@ fn quality(cases: &[CaseOutcome]) -> Vec<Quality> {
     by_metric.into_iter().map(summarize).collect()
 }
 
-fn strict_by(
-    cases: &[CaseOutcome],
-    passes: usize,
-    label: fn(&CaseOutcome) -> &String,
-) -> BTreeMap<String, Share> {
+fn strict_by(cases: &[CaseOutcome], label: fn(&CaseOutcome) -> &String) -> BTreeMap<String, Share> {
     let mut groups: BTreeMap<String, Share> = BTreeMap::new();
     for case in cases {
         let share = groups.entry(label(case).clone()).or_default();
-        share.count += usize::from(case.passed == passes);
+        share.count += usize::from(case.passed_all());
         share.total += 1;
     }
     groups

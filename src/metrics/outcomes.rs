@@ -1,5 +1,6 @@
 //! The passes of each case, read from a run folder and folded together.
 
+use std::fmt;
 use std::path::Path;
 
 use indexmap::IndexSet;
@@ -8,15 +9,78 @@ use crate::gates::passed_the_gates;
 use crate::pyjson::{Value, str_of};
 use crate::store::{self, TrialKey};
 
-pub(super) struct CaseOutcome {
+#[derive(Clone, Debug, PartialEq)]
+pub enum Verdict {
+    Passed,
+    /// With its reason.
+    Failed(String),
+    Unscored,
+}
+
+#[derive(Debug)]
+pub struct CaseOutcome {
+    pub id: String,
     pub axis: String,
     pub domain: String,
-    /// Of the scored trials, pass by pass.
-    pub fail_reasons: Vec<String>,
+    /// Pass by pass.
+    pub verdicts: Vec<Verdict>,
+    /// The same for what is decided without a judge.
+    pub passed_gates: Vec<bool>,
     pub sub_scores: Vec<(String, f64)>,
-    pub passed: usize,
-    pub passed_gates: usize,
-    pub unscored: usize,
+    /// Scores that `grade` has changed.
+    pub regraded: usize,
+}
+
+impl Verdict {
+    pub fn of(score: Option<&Value>) -> Self {
+        match score {
+            None => Self::Unscored,
+            Some(score) if score["verdict"] == "PASS" => Self::Passed,
+            Some(score) => Self::Failed(score["fail_reason"].as_str().unwrap_or("unknown").to_owned()),
+        }
+    }
+
+    pub fn reason(&self) -> Option<&str> {
+        if let Self::Failed(reason) = self { Some(reason) } else { None }
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Passed => "PASS",
+            Self::Failed(_) => "FAIL",
+            Self::Unscored => "UNSCORED",
+        }
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(
+            formatter,
+            "{}{}",
+            self.name(),
+            self.reason().map(|reason| format!(" ({reason})")).unwrap_or_default()
+        )
+    }
+}
+
+impl CaseOutcome {
+    pub fn count(&self, verdict: &Verdict) -> usize {
+        self.verdicts.iter().filter(|own| *own == verdict).count()
+    }
+
+    pub fn passed(&self) -> usize {
+        self.count(&Verdict::Passed)
+    }
+
+    pub fn passed_all(&self) -> bool {
+        self.passed() == self.verdicts.len()
+    }
+
+    /// The share of its passes in `count`.
+    pub fn share(&self, count: usize) -> f64 {
+        count as f64 / self.verdicts.len() as f64
+    }
 }
 
 pub(super) fn read(run: &Path, meta: &Value, passes: usize) -> Vec<CaseOutcome> {
@@ -29,30 +93,28 @@ pub(super) fn read(run: &Path, meta: &Value, passes: usize) -> Vec<CaseOutcome> 
 }
 
 fn read_case(run: &Path, meta: &Value, case_id: &str, passes: usize) -> CaseOutcome {
-    let mut scores = Vec::new();
-    let mut passed_gates = 0;
-    for key in (1..=passes).map(|pass| TrialKey { case_id, pass }) {
-        let score = store::read_score(run, key);
-        // No judge may move the gates-only rate, not even by failing to answer.
-        passed_gates +=
-            usize::from(score.as_ref().map_or_else(|| store::judge_failed(run, key), passed_the_gates));
-        scores.extend(score);
-    }
+    let keys = || (1..=passes).map(|pass| TrialKey { case_id, pass });
+    let scores: Vec<_> = keys().map(|key| store::read_score(run, key)).collect();
     let label = |key: &str| {
-        let mut sources = scores.first().into_iter().chain([&meta["case_meta"][case_id]]);
+        let mut sources = scores.iter().flatten().take(1).chain([&meta["case_meta"][case_id]]);
         sources.find_map(|source| source[key].as_str()).unwrap_or("unknown").to_owned()
     };
-    let failures = scores.iter().filter(|score| score["verdict"] != "PASS");
-    let sub_scores = scores.iter().flat_map(|score| score["judge_result"]["sub_scores"].entries());
+    // No judge may move the gates-only rate, not even by failing to answer.
+    let passed_gates = |(key, score): (_, &Option<Value>)| {
+        score.as_ref().map_or_else(|| store::judge_failed(run, key), passed_the_gates)
+    };
+    let sub_scores = scores.iter().flatten().flat_map(|score| score["judge_result"]["sub_scores"].entries());
     CaseOutcome {
+        id: case_id.to_owned(),
         axis: label("axis"),
         domain: label("domain"),
-        passed: scores.iter().filter(|score| score["verdict"] == "PASS").count(),
-        passed_gates,
-        unscored: passes - scores.len(),
-        fail_reasons: failures
-            .map(|score| score["fail_reason"].as_str().unwrap_or("unknown").to_owned())
-            .collect(),
+        verdicts: scores.iter().map(|score| Verdict::of(score.as_ref())).collect(),
+        passed_gates: keys().zip(&scores).map(passed_gates).collect(),
+        regraded: scores
+            .iter()
+            .flatten()
+            .filter(|score| score["ibb_local"]["graded_with"].is_truthy())
+            .count(),
         sub_scores: sub_scores
             .filter_map(|(metric, value)| Some((metric.clone(), value.as_f64()?)))
             .collect(),

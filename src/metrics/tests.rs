@@ -50,3 +50,47 @@ fn the_references_folders_give_its_summaries() {
         assert_eq!(pyjson::dumps2(&summary.to_value()), read_text(&run.join("summary.json")).unwrap());
     }
 }
+
+/// Each string is a case: `P` passed, `F` failed at the judge, `G` failed a gate, `-` is unscored.
+fn run_of(cases: &[&str]) -> Summary {
+    let verdict = |letter| match letter {
+        'G' => Verdict::Failed("A1".to_owned()),
+        '-' => Verdict::Unscored,
+        letter => statistics_tests::verdict(letter == 'P'),
+    };
+    let outcome =
+        |(id, letters): (usize, &&str)| statistics_tests::case(id, letters.chars().map(verdict).collect());
+    let empty = summarize(Path::new("nowhere"), &object! { "passes" => cases[0].len() });
+    Summary { cases: cases.iter().enumerate().map(outcome).collect(), ..empty }
+}
+
+#[test]
+fn runs_are_paired_on_what_they_share_and_unscored_trials_make_no_regression() {
+    let [good, bad, faulty] = ["PPP", "PF", "P-"].map(|case| run_of(&[case; 8]));
+    let pairs = compare(&[&good, &bad, &faulty]);
+    let facts = |pair: &Pair| (pair.passes, pair.lost.len(), pair.by_unscored.len(), pair.is_regression);
+    assert_eq!(
+        Vec::from_iter(pairs.iter().map(facts)),
+        [(2, 8, 0, true), (2, 8, 8, false), (2, 0, 0, false)]
+    );
+    assert!((pairs[0].p_corrected - 3.0 * 2.0 / 256.0).abs() < 1e-12);
+
+    let pair = compare(&[&run_of(&["PPF", "FPP", "PPP"]), &run_of(&["PP", "PP"])]).remove(0);
+    assert_eq!(
+        (pair.cases, pair.gained, pair.difference.value, pair.is_regression),
+        (2, vec!["1".to_owned()], 0.5, false)
+    );
+}
+
+#[test]
+fn judges_get_no_credit_for_agreeing_on_failed_gates() {
+    let agreement = Agreement::between(&run_of(&["PPF", "GGG", "F-P"]), &run_of(&["PFP", "GGG", "FPP"]));
+    let facts =
+        |concord: &Concord| (concord.trials, concord.agreed, (concord.kappa.unwrap() * 1000.0).round());
+    assert_eq!(
+        (facts(&agreement.all_trials), facts(&agreement.judged_trials)),
+        ((8, 6, 467.0), (5, 3, 167.0))
+    );
+    let flips: Vec<_> = agreement.flipped.iter().map(|flip| (flip.pass, flip.after.as_str())).collect();
+    assert_eq!(flips, [(2, "FAIL (R)"), (3, "PASS"), (2, "PASS")]);
+}

@@ -14,6 +14,7 @@ use super::description::Description;
 use super::files::Files;
 use super::tensors::{HEAD, Tensors};
 use crate::hub::read_json;
+use crate::input::check_not_pointer;
 
 const CONFIG: &str = "adapter_config.json";
 const WEIGHTS: &str = "adapter_model.safetensors";
@@ -120,6 +121,7 @@ impl Adapter {
         let config = read_json(&config)?;
         let scaling = Scaling::read(Config(&config)).context(CONFIG)?;
         ensure!(weights.is_file(), "it has no {WEIGHTS}");
+        check_not_pointer(&weights)?;
         let (checkpoint, mut changes, mut bases) =
             (Checkpoint::open(&[weights])?, BTreeMap::new(), BTreeMap::new());
         for key in checkpoint

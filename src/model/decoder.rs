@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use ibb_kernels::{Backend, Batch, Draw, OutOfMemory};
+use ibb_kernels::{Backend, Batch, Draw, Drawn, OutOfMemory};
 
 use super::loading::StoredModel;
 use super::pass::Live;
@@ -61,13 +61,6 @@ impl<B: Backend> Decoder<B> {
     pub fn sibling(&self, pools: &[PoolSize]) -> Result<Self> {
         Self::over(self.places.iter().map(|(shared, _)| shared), pools)
     }
-
-    /// The last step's logits, until they are drawn from.
-    #[cfg(any(test, feature = "cuda"))]
-    pub fn logits(&self) -> Result<Vec<Vec<f32>>> {
-        let (stage, live) = self.turn.as_ref().context(NO_LOGITS)?;
-        stage.logits(live)
-    }
 }
 
 /// Passes the error on; if memory ran out, after making room for the smaller steps that follow.
@@ -93,8 +86,13 @@ impl<B: Backend> Model for Decoder<B> {
         Ok(())
     }
 
-    fn sample(&mut self, draws: &[Draw]) -> Result<Vec<u32>> {
+    fn sample(&mut self, draws: &[Draw]) -> Result<Vec<Drawn>> {
         let (stage, mut live) = self.turn.take().context(NO_LOGITS)?;
         stage.sample(&live, draws).or_else(|error| recover(&stage, &mut live, error))
+    }
+
+    fn logits(&self) -> Result<Vec<Vec<f32>>> {
+        let (stage, live) = self.turn.as_ref().context(NO_LOGITS)?;
+        stage.logits(live)
     }
 }

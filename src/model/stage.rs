@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use candle_core::{DType, Device, Tensor};
-use ibb_kernels::{Attention, Backend, Batch, Draw, Rope, Row, Step};
+use ibb_kernels::{Attention, Backend, Batch, Draw, Drawn, Rope, Row, Step};
 
 use super::description::{self, Description, EmbeddingScale, Layer, Mixer};
 use super::loading::StoredModel;
@@ -173,11 +173,10 @@ impl<B: Backend> Stage<B> {
             .map(|()| None)
     }
 
-    pub fn sample(&self, live: &Live<B>, draws: &[Draw]) -> Result<Vec<u32>> {
+    pub fn sample(&self, live: &Live<B>, draws: &[Draw]) -> Result<Vec<Drawn>> {
         self.backend.sample(&live.logits, draws)
     }
 
-    #[cfg(any(test, feature = "cuda"))]
     pub fn logits(&self, live: &Live<B>) -> Result<Vec<Vec<f32>>> {
         Ok(self.backend.download(&live.logits)?.to_vec2()?)
     }

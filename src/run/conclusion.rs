@@ -1,39 +1,34 @@
-//! A run's summary and report, from its folder alone: they need neither a model nor the suite.
+//! A run's summary and reports, from its folder alone: they need neither a model nor the suite.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 
 use super::manifest::{ProbeResult, Throughput};
+use super::now;
 use super::play::CONTEXT_ERROR;
 use super::shard::Shard;
 use super::trace::Tally;
 use super::warnings::Warnings;
-use super::{now, progress};
 use crate::engine::Usage;
 use crate::metrics;
 use crate::pyjson::{self, Value, object, str_of};
-use crate::report::{self, Scope};
+use crate::report::{self, Scope, Subject};
+use crate::status_line::duration_text;
 use crate::store::{self, RunFolder};
 
 pub struct Outcome {
-    pub folder: PathBuf,
+    pub subject: Subject,
     /// `summary.json`.
     pub summary: Value,
-    /// `REPORT.md`.
-    markdown: String,
-    /// The same for the terminal.
-    pub report: String,
-    pub unscored: usize,
 }
 
-/// Writes the summary and the report, from what is in the folder.
+/// Writes the summary and the reports, from what is in the folder.
 pub fn conclude(folder: &RunFolder) -> Result<Outcome> {
     let meta =
         folder.read_meta()?.with_context(|| format!("{} has lost its run.json", folder.path().display()))?;
     let outcome = Outcome::read(folder.path(), &meta);
-    folder.write_summary(&outcome.summary)?;
-    folder.write_report(&outcome.markdown)?;
+    folder.write_reports(&outcome.subject.outline().markdown(), &outcome.subject.html(), &outcome.summary)?;
     Ok(outcome)
 }
 
@@ -41,7 +36,8 @@ impl Outcome {
     /// Of the folder `run`, whose `run.json` is `meta`. Changes nothing.
     pub fn read(run: &Path, meta: &Value) -> Self {
         let trials = store::trial_keys(meta).filter_map(|key| store::read_played(run, key));
-        let overflows = store::count_errors(run, meta, CONTEXT_ERROR);
+        let overflows =
+            store::read_errors(run, meta).iter().filter(|error| error.kind == CONTEXT_ERROR).count();
         let tally = Tally::count(trials, meta["max_tokens"].as_usize().unwrap_or(usize::MAX), overflows);
         let (context, probes) = (context(meta, &tally), ProbeResult::of_run(meta));
         let figures = metrics::summarize(run, meta);
@@ -52,6 +48,7 @@ impl Outcome {
                 "format_version" => store::FORMAT_VERSION,
                 "scope" => context.scope.name(),
                 "gates_only" => pyjson::to_value(&figures.gates_only),
+                "intervals" => pyjson::to_value(&figures.intervals),
                 "judge_probes" => pyjson::to_value(&probes),
                 "unreliable_judge" => probes.is_some_and(|probes| probes.right < probes.total),
                 "counts" => pyjson::to_value(&tally),
@@ -59,13 +56,7 @@ impl Outcome {
                 "throughput" => pyjson::to_value(&Throughput::of_run(meta)),
             },
         );
-        Self {
-            folder: run.to_owned(),
-            summary,
-            markdown: report::markdown(&figures, &context),
-            report: report::terminal(&figures, &context),
-            unscored: figures.unscored,
-        }
+        Self { subject: Subject { folder: run.to_owned(), summary: figures, context, suite: None }, summary }
     }
 }
 
@@ -74,16 +65,16 @@ fn context(meta: &Value, tally: &Tally) -> report::Context {
     let shard = Shard::of_run(meta).map(|shard| {
         format!("This is shard {shard}. `ibb-local merge` joins the shards into the whole run.")
     });
+    let phases = [("Candidate", throughput.candidate), ("Judge", throughput.judge)].into_iter();
     report::Context {
-        suite_name: str_of(&suite["name"]),
-        suite_fingerprint: str_of(&suite["fingerprint"]),
         scope: Scope::named(&str_of(&suite["scope"]), suite["n_cases"].as_usize().unwrap_or(0)),
         self_judged: meta["ibb_local"]["self_judged"].is_truthy(),
         judge_probes: ProbeResult::of_run(meta).map(|probes| (probes.right, probes.total)),
         notices: shard.into_iter().chain(Warnings::of_run(meta).sentences()).chain(tally.notices()).collect(),
-        throughput: [("Candidate", throughput.candidate), ("Judge", throughput.judge)]
-            .map(|(label, usage)| (label.to_owned(), usage_text(usage)))
-            .into(),
+        throughput: phases
+            .filter(|(_, usage)| usage.prompt_tokens > 0)
+            .map(|(label, usage)| (label, usage_text(usage)))
+            .collect(),
         generated_at: now(),
     }
 }
@@ -91,7 +82,7 @@ fn context(meta: &Value, tally: &Tally) -> report::Context {
 fn usage_text(usage: Usage) -> String {
     format!(
         "{}; {} prompt tokens, {:.0}% from cache; {} generated; {:.0} tokens/s",
-        progress::duration_text(usage.seconds),
+        duration_text(usage.seconds),
         usage.prompt_tokens,
         100.0 * usage.cache_share(),
         usage.generated_tokens,

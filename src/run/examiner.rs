@@ -12,12 +12,12 @@ use crate::pyjson::object;
 /// More than the bounded strings of an answer can take, even at one token a byte.
 const MAX_ANSWER_TOKENS: usize = 6144;
 
-pub struct Examiner<'a> {
+pub struct Examiner {
     pub prompts: Prompts,
-    chat: &'a Chat,
+    pub chat: Chat,
     grammars: Grammars,
     limits: Limits,
-    reasoning_tokens: usize,
+    pub reasoning_tokens: usize,
 }
 
 /// What is needed to read the answer to a request.
@@ -33,8 +33,8 @@ impl Asked {
     }
 }
 
-impl<'a> Examiner<'a> {
-    pub fn new(chat: &'a Chat, limits: Limits, prompts: Prompts, reasoning_tokens: usize) -> Result<Self> {
+impl Examiner {
+    pub fn new(chat: Chat, limits: Limits, prompts: Prompts, reasoning_tokens: usize) -> Result<Self> {
         let grammars =
             Grammars::load(&chat.tokenizer_file, &chat.stop_tokens, chat.encoder()).with_context(|| {
                 format!(
@@ -48,7 +48,7 @@ impl<'a> Examiner<'a> {
     pub fn ask(&self, question: &Question, date: &str) -> Result<(Request, Asked)> {
         let messages = [
             object! { "role" => "system", "content" => &question.system },
-            object! { "role" => "user", "content" => self.chat.quote(&question.user) },
+            object! { "role" => "user", "content" => self.chat.quote(&question.user)? },
         ];
         let prompt = self.chat.prompt(&messages, &[], date)?;
         let (tokens, mut reasoning) = self.chat.lead_to_answer(prompt, self.reasoning_tokens)?;

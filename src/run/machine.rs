@@ -12,6 +12,7 @@ use crate::devices::Devices;
 use crate::engine::{Engine, Plan};
 use crate::model::StoredModel;
 use crate::parallel::on_threads;
+use crate::status_line::size_text;
 
 pub struct Machine {
     pub threads: usize,
@@ -33,21 +34,14 @@ pub struct Allocation {
     pub stages: Vec<Range<usize>>,
     /// Where one case's prompts leave the others'.
     pub common_prefix: usize,
+    /// The least that the fullest device must have free.
+    pub least: Need,
 }
 
 /// An engine, and the devices that it runs on.
 pub struct Replica {
     pub devices: String,
     pub engine: Engine,
-}
-
-/// Rounded up, in the form that `--memory` takes.
-pub fn size_text(bytes: usize) -> String {
-    if bytes < 10 << 30 {
-        format!("{}MiB", bytes.div_ceil(1 << 20))
-    } else {
-        format!("{}GiB", bytes.div_ceil(1 << 30))
-    }
 }
 
 impl Machine {
@@ -133,7 +127,20 @@ impl Machine {
             (names.len() - names.len() % stages.len(), plan.conversations.min(profile.most_conversations));
         let concurrency = self.resources.concurrency.unwrap_or(engines * fitting_one);
         let engine_concurrency = concurrency.div_ceil(engines).max(fitting_one.min(concurrency));
-        Ok(Allocation { cache_bytes, concurrency, engine_concurrency, plan, stages, common_prefix })
+        let least =
+            fitting.greatest_need(&stages, fitting.least_budget()).context("the model has no layers")?;
+        Ok(Allocation { cache_bytes, concurrency, engine_concurrency, plan, stages, common_prefix, least })
+    }
+
+    /// What an allocation needs, against what is free.
+    pub fn memory_text(&self, allocation: &Allocation) -> String {
+        let (least, free) = (allocation.least, self.devices.free_bytes.iter().copied().min().unwrap_or(0));
+        let [total, weights, cache, work, free] =
+            [least.total(), least.weights, least.cache, least.work, free].map(size_text);
+        format!(
+            "needs {total} ({weights} of weights, at least {cache} of KV cache, {work} to work in), and {free} is free on {}",
+            self.groups(allocation).join(", ")
+        )
     }
 
     /// Leaves out, with a warning, the devices that fail while others load.

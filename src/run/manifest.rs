@@ -1,13 +1,18 @@
 //! `run.json`: what was run and how, and what an earlier start of the run still contributes.
 
+use std::path::Path;
+use std::sync::Arc;
+
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::play::Assignment;
 use super::shard::Shard;
+use crate::digest::sha256_hex;
 use crate::engine::Usage;
 use crate::pyjson::{self, Value, dumps};
-use crate::store::RunFolder;
-use crate::suite::sha256_hex;
+use crate::store;
+use crate::suite::Entry;
 
 /// Summed over every start of the run; the judge's, over those with the present judge.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -38,6 +43,22 @@ fn chain(earlier: &str, settings: &Value) -> String {
     sha256_hex(format!("{earlier}|{}", dumps(settings)).as_bytes())[..16].to_owned()
 }
 
+/// It does not depend on the other cases of the run.
+pub fn play_fingerprint(case: &Entry, play_settings: &Value) -> String {
+    chain(&case.fingerprint, play_settings)
+}
+
+fn change(key: &str, old: &Value, new: &Value) -> String {
+    format!("\n  {key}: was {}, now {}", dumps(old), dumps(new))
+}
+
+/// A line for each setting that differs. Some are recorded only when they are used.
+pub fn changes(old: &Value, new: &Value) -> String {
+    let keys = new.entries().chain(old.entries().filter(|(key, _)| new.get(key).is_none()));
+    let changed = keys.map(|(key, _)| key.as_str()).filter(|&key| old[key] != new[key]);
+    changed.map(|key| change(key, &old[key], &new[key])).collect()
+}
+
 /// `ours` is what `run.json` has under `ibb_local`.
 pub fn score_fingerprint(play_fingerprint: &str, ours: &Value) -> String {
     chain(play_fingerprint, &ours["score"])
@@ -58,17 +79,36 @@ impl Manifest {
         Self { common, ours, throughput: Throughput::default(), judge_probes: None }
     }
 
-    /// A trial's play and score fingerprints. They do not depend on the other cases of the run.
-    pub fn fingerprints(&self, case_fingerprint: &str) -> (String, String) {
-        let play = chain(case_fingerprint, &self.ours["play"]);
-        let score = score_fingerprint(&play, &self.ours);
-        (play, score)
+    /// A case's passes are neighbours, so they are played together and share its prompt.
+    pub fn assignments(&self, cases: &[Arc<Entry>]) -> Vec<Assignment> {
+        let passes_of = |case: &Arc<Entry>| {
+            let (case, play) = (case.clone(), play_fingerprint(case, &self.ours["play"]));
+            (1..=self.passes()).map(move |pass| self.assignment(case.clone(), pass, play.clone()))
+        };
+        cases.iter().flat_map(passes_of).collect()
     }
 
-    /// Takes over from an earlier start, unless it was another shard or was played another way.
-    pub fn resume(&mut self, folder: &RunFolder) -> Result<()> {
-        let Some(earlier) = folder.read_meta()? else { return Ok(()) };
-        let (path, theirs) = (folder.path().display(), &earlier["ibb_local"]);
+    pub fn assignment(&self, case: Arc<Entry>, pass: usize, play_fingerprint: String) -> Assignment {
+        Assignment {
+            case,
+            pass,
+            score_fingerprint: score_fingerprint(&play_fingerprint, &self.ours),
+            play_fingerprint,
+        }
+    }
+
+    pub fn passes(&self) -> usize {
+        store::passes(&self.common)
+    }
+
+    pub fn is_verdict_only(&self) -> bool {
+        self.ours["verdict_only"].is_truthy()
+    }
+
+    /// Takes over from an earlier start in `run`, unless it was another shard or was played another way.
+    pub fn resume(&mut self, run: &Path) -> Result<()> {
+        let Some(earlier) = store::read_meta(run)? else { return Ok(()) };
+        let (path, theirs) = (run.display(), &earlier["ibb_local"]);
         let remedy = "choose another --run-id, or add --fresh to move the old run aside";
         ensure!(theirs["play"].is_truthy(), "{path} holds a run of another program; {remedy}");
 
@@ -81,14 +121,7 @@ impl Manifest {
             "{path} holds {old_shard}, and this is {new_shard}; each needs its own folder, so {remedy}"
         );
 
-        let change = |key: &str, old: &Value, new: &Value| {
-            format!("\n  {key}: was {}, now {}", dumps(old), dumps(new))
-        };
-        // Some settings are recorded only when they are used.
-        let (old, new) = (&theirs["play"], &self.ours["play"]);
-        let keys = new.entries().chain(old.entries().filter(|(key, _)| new.get(key).is_none()));
-        let changed = keys.map(|(key, _)| key.as_str()).filter(|&key| old[key] != new[key]);
-        let mut changes: String = changed.map(|key| change(key, &old[key], &new[key])).collect();
+        let mut changes = changes(&theirs["play"], &self.ours["play"]);
         let (old_model, new_model) = (&earlier["candidate_model"], &self.common["candidate_model"]);
         if !changes.is_empty() && old_model != new_model {
             changes.insert_str(0, &change("model", old_model, new_model));

@@ -1,22 +1,26 @@
 //! A model that takes part in a run, as candidate or judge, checked but not yet loaded.
 
+use std::path::Path;
+
 use anyhow::{Context, Result, ensure};
 use ibb_kernels::Quantisation;
 
-use super::settings::Loading;
+use super::examiner::Examiner;
+use super::settings::{Judging, Loading, Settings};
 use crate::chat::{Chat, ChatOptions, Role, ToolPlace};
-use crate::hub::{FileDigests, ModelFiles, file_digest};
+use crate::digest::sha256_hex;
+use crate::hub::{ModelFiles, Source};
+use crate::input::{GENERATED_BYTES, read_text};
 use crate::model::{self, Adapter, Description, StoredModel};
 use crate::pyjson::{self, Value, object};
-use crate::suite::sha256_hex;
 
 const DEFAULT_CONTEXT_LIMIT: usize = 65_536;
 
 /// A model whose small files have been read. Its weights may still have to be downloaded.
 pub struct Applicant {
-    files: ModelFiles,
-    chat: Chat,
-    limits: Limits,
+    pub files: ModelFiles,
+    pub chat: Chat,
+    pub limits: Limits,
     adapter: Option<Adapter>,
     quantisation: Option<Quantisation>,
 }
@@ -43,13 +47,14 @@ pub struct Participant {
 
 impl Applicant {
     fn open(
+        source: &Source,
         name: &str,
         loading: &Loading,
         context: Option<usize>,
         options: &ChatOptions,
         role: Role,
     ) -> Result<Self> {
-        let files = ModelFiles::locate(name)?;
+        let files = source.model(name)?;
         let Description { context: trained, vocabulary, .. } = model::describe(&files)?;
         let default_context = trained.min(DEFAULT_CONTEXT_LIMIT);
         let context = context.unwrap_or(default_context);
@@ -66,17 +71,13 @@ impl Applicant {
         })
     }
 
-    pub fn open_judge(name: &str, loading: &Loading, options: &ChatOptions) -> Result<Self> {
-        Self::open(name, loading, None, options, Role::Judge)
+    pub fn open_judge(source: &Source, name: &str, judging: &Judging) -> Result<Self> {
+        Self::open(source, name, &judging.loading, None, &judging.chat, Role::Judge)
     }
 
-    pub fn open_candidate(
-        name: &str,
-        loading: &Loading,
-        context: Option<usize>,
-        options: &ChatOptions,
-    ) -> Result<Self> {
-        let applicant = Self::open(name, loading, context, options, Role::Candidate)?;
+    pub fn open_candidate(settings: &Settings) -> Result<Self> {
+        let Settings { source, model: name, loading, context, chat, .. } = settings;
+        let applicant = Self::open(source, name, loading, *context, chat, Role::Candidate)?;
         applicant
             .chat
             .check_tool_use()
@@ -84,12 +85,15 @@ impl Applicant {
         Ok(applicant)
     }
 
-    /// How this model is spoken to as the judge.
-    pub fn chat_as_judge(&self, options: &ChatOptions) -> Result<Chat> {
-        let chat = self.chat.recast(&self.files, options, Role::Judge)?;
-        chat.check_instructions()
-            .with_context(|| format!("{} cannot be the judge (choose another --judge)", self.files.name))?;
-        Ok(chat)
+    /// This model as the judge.
+    pub fn examiner(&self, judging: &Judging) -> Result<Examiner> {
+        let chat = self.chat.recast(&self.files, &judging.chat, Role::Judge)?;
+        chat.check_instructions().with_context(|| self.cannot_judge())?;
+        Examiner::new(chat, self.limits, judging.prompts()?, judging.reasoning_tokens)
+    }
+
+    pub fn cannot_judge(&self) -> String {
+        format!("{} cannot be the judge (choose another --judge)", self.files.name)
     }
 
     /// The model's name, then its adapter's and its format's.
@@ -100,7 +104,7 @@ impl Applicant {
         [self.files.plain_name()].into_iter().chain(adapter).chain(format).collect()
     }
 
-    pub fn admit(self, known: &mut FileDigests) -> Result<Participant> {
+    pub fn admit(self, source: &Source) -> Result<Participant> {
         let Self { files, chat, limits, adapter, quantisation } = self;
         let adapter_files = adapter.as_ref().map(|adapter| Adapter::files(&adapter.folder));
         let adapted = adapter.as_ref().map(|Adapter { folder, trained_on, .. }| {
@@ -109,12 +113,15 @@ impl Applicant {
         });
         let model = model::open(&files, adapter, quantisation)?;
         let mut digests = object! {
-            "weights_sha256" => known.of_each(&files.weights()?)?,
-            "config_sha256" => file_digest(&files.config_path())?,
-            "tokenizer_sha256" => file_digest(&chat.tokenizer_file)?,
+            "weights_sha256" => source.digests.of_each(&files.weights()?)?,
+            "config_sha256" => text_digest(&files.config_path())?,
+            "tokenizer_sha256" => text_digest(&chat.tokenizer_file)?,
         };
-        if let Some(paths) = adapter_files {
-            digests.set("adapter_sha256", known.of_each(&paths)?);
+        if let Some([config, weights]) = adapter_files {
+            digests.set(
+                "adapter_sha256",
+                [vec![text_digest(&config)?], source.digests.of_each(&[weights])?].concat(),
+            );
         }
         let quantised = quantisation.map(|format| {
             let shares = model
@@ -128,6 +135,11 @@ impl Applicant {
             [adapted, quantised, model.description.caveat.clone()].into_iter().flatten().collect();
         Ok(Participant { files, chat, limits, model, digests, departures })
     }
+}
+
+/// The file's own SHA-256, unless it was saved with another encoding or other line ends.
+fn text_digest(path: &Path) -> Result<String> {
+    Ok(sha256_hex(read_text(path, GENERATED_BYTES)?.as_bytes()))
 }
 
 fn format_name(format: Option<Quantisation>) -> &'static str {

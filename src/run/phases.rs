@@ -1,50 +1,70 @@
-//! The order of the work: try the judge, play, score. One model is in memory at a time.
+//! The work in one run folder: find what is missing, try the judge, play, score.
 
-use std::fs::File;
-use std::io::Write;
 use std::path::Path;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rayon::prelude::*;
-use serde_json::json;
 
-use super::machine::Replica;
+use super::driver::{Driver, Seat};
+use super::examiner::Examiner;
 use super::manifest::{Manifest, ProbeResult};
-use super::play::{Assignment, Play};
-use super::preflight::Setup;
-use super::progress::Progress;
+use super::play::{Assignment, Candidate, Ending, Play};
 use super::score::{Probing, Scoring};
-use super::worker::{self, Dialogue, Ended, Group, Observer};
-use crate::engine::{Completion, Request, Usage};
-use crate::judge;
-use crate::store::{Played, RunFolder};
+use super::worker::{Dialogue, Group};
+use crate::chat::Role;
+use crate::engine::Usage;
+use crate::judge::{Probe, ProbeSet, Ruling};
+use crate::pyjson;
+use crate::store::{Played, RunFolder, read_played, read_score};
 
 /// How much of the throughput figures a killed run can lose.
 const SAVE_PERIOD: Duration = Duration::from_secs(30);
 
-#[derive(Clone, Copy, PartialEq)]
-enum Role {
-    Candidate,
-    Judge,
+pub struct Phases<'a> {
+    pub folder: &'a RunFolder,
+    pub manifest: Manifest,
+    verdict_only: bool,
+    unplayed: Vec<&'a Assignment>,
+    unscored: Vec<&'a Assignment>,
 }
 
-pub struct Phases<'a> {
-    setup: &'a Setup<'a>,
-    folder: &'a RunFolder,
-    manifest: &'a mut Manifest,
-    /// Without the replicas that have failed.
-    loaded: Option<(Role, Vec<Replica>)>,
-    request_log: Option<File>,
+#[derive(Clone, Copy)]
+pub struct Judge<'a> {
+    pub examiner: &'a Examiner,
+    pub seat: Seat<'a>,
+}
+
+/// How far a trial has come.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum State {
+    Unplayed,
+    Played,
+    Scored,
 }
 
 /// The stored trial, if it was played from the same case in the same way.
-pub fn played(folder: &RunFolder, assignment: &Assignment) -> Option<Played> {
-    folder.played(assignment.key()).filter(|played| played.play_fingerprint == assignment.play_fingerprint)
+fn played(run: &Path, assignment: &Assignment) -> Option<Played> {
+    read_played(run, assignment.key()).filter(|played| played.play_fingerprint == assignment.play_fingerprint)
 }
 
-fn by_case<'a>(
+impl State {
+    pub fn of(run: &Path, assignment: &Assignment, verdict_only: bool) -> Self {
+        let Some(Played { judge_trace, .. }) = played(run, assignment) else { return Self::Unplayed };
+        // A trial that failed a gate has a score even without the judge's answer, but no quality figures.
+        let is_judged =
+            !judge_trace["faults"].is_truthy() && (verdict_only || !judge_trace["skipped"].is_truthy());
+        let score = read_score(run, assignment.key()).unwrap_or_default();
+        if is_judged && score["_fingerprint"] == assignment.score_fingerprint.as_str() {
+            Self::Scored
+        } else {
+            Self::Played
+        }
+    }
+}
+
+pub fn by_case<'a>(
     assignments: &[&'a Assignment],
     expected_requests: fn(&Assignment) -> usize,
 ) -> Vec<Group<&'a Assignment>> {
@@ -55,150 +75,118 @@ fn by_case<'a>(
 }
 
 impl<'a> Phases<'a> {
-    pub fn new(setup: &'a Setup<'a>, folder: &'a RunFolder, manifest: &'a mut Manifest) -> Result<Self> {
-        let create =
-            |path: &Path| File::create(path).with_context(|| format!("cannot write {}", path.display()));
-        let request_log = setup.settings.request_log.as_deref().map(create).transpose()?;
-        Ok(Self { setup, folder, manifest, loaded: None, request_log })
-    }
-
-    pub fn run(mut self, assignments: &[Assignment]) -> Result<()> {
-        let (setup, folder, verdict_only) = (self.setup, self.folder, self.setup.settings.verdict_only);
-        let (mut unplayed, mut unscored) = (Vec::new(), Vec::new());
+    /// Makes the folder that of `manifest`.
+    pub fn begin(folder: &'a RunFolder, manifest: Manifest, assignments: &'a [Assignment]) -> Result<Self> {
+        let (verdict_only, mut unplayed, mut unscored) = (manifest.is_verdict_only(), Vec::new(), Vec::new());
+        folder.discard_reports()?;
         for assignment in assignments {
-            let played = played(folder, assignment);
-            if played.is_none() {
+            let state = State::of(folder.path(), assignment, verdict_only);
+            if state < State::Played {
                 unplayed.push(assignment);
             }
-            // A trial that failed a gate has a score even without the judge's answer, but no quality figures.
-            let is_judged = played.is_some_and(|Played { judge_trace, .. }| {
-                !judge_trace["faults"].is_truthy() && (verdict_only || !judge_trace["skipped"].is_truthy())
-            });
-            if !is_judged
-                || folder.score_fingerprint(assignment.key()).as_ref() != Some(&assignment.score_fingerprint)
-            {
+            if state < State::Scored {
                 // A stale score must not outlive the run.json that it belonged to.
                 folder.discard_score(assignment.key())?;
                 unscored.push(assignment);
             }
         }
-        folder.discard_reports()?;
-        folder.write_meta(&self.manifest.to_value())?;
-        folder.reset_errors(setup.settings.passes)?;
-        if unplayed.len() < assignments.len() {
-            let total = assignments.len();
-            eprintln!(
-                "Resuming: of {total} trials, {} are played and {} scored.",
-                total - unplayed.len(),
-                total - unscored.len()
-            );
-        }
+        folder.write_meta(&manifest.to_value())?;
+        folder.reset_errors(manifest.passes())?;
+        Ok(Self { folder, manifest, verdict_only, unplayed, unscored })
+    }
 
-        if self.manifest.judge_probes.is_none() {
-            self.try_judge()?;
+    pub fn announce_resumption(&self, total: usize) {
+        let [played, scored] = [&self.unplayed, &self.unscored].map(|left| total - left.len());
+        if played > 0 {
+            eprintln!("Resuming: of {total} trials, {played} are played and {scored} scored.");
         }
-        let backend = setup.machine.backend_name();
-        let play = |assignment| Ok(Play::new(&setup.candidate, folder, assignment, &backend));
-        self.drive(Role::Candidate, "Playing", by_case(&unplayed, Assignment::expected_requests), play)?;
+    }
 
-        unscored.retain(|assignment| played(folder, assignment).is_some());
+    /// Unless this run or `another` has tried it before.
+    pub fn try_judge<'d>(
+        &mut self,
+        driver: &mut Driver<'d>,
+        judge: Judge<'d>,
+        another: Option<ProbeResult>,
+    ) -> Result<ProbeResult> {
+        let result = match self.manifest.judge_probes.or(another) {
+            Some(known) => known,
+            None => {
+                let (probes, right) = (ProbeSet::Quick.probes(), AtomicUsize::new(0));
+                // A probe that got no answer says nothing of the judge, and the trials would fare no better.
+                let listen = |probe: &Probe, ruling: Result<Ruling>| {
+                    let passes = ruling.context("the judge could not answer a probe")?.passes;
+                    right.fetch_add(usize::from(passes == probe.should_pass), Relaxed);
+                    Ok(())
+                };
+                let open = |probe| Ok(Probing::new(judge.examiner, probe, &listen));
+                self.drive(driver, judge.seat, "Trying the judge", Probing::groups(&probes), open)?;
+                let (right, total) = (right.into_inner(), probes.len());
+                if right < total {
+                    eprintln!(
+                        "Warning: the judge got {right} of {total} plain probes right, and will be reported as unreliable."
+                    );
+                }
+                ProbeResult { right, total }
+            }
+        };
+        self.manifest.judge_probes = Some(result);
+        self.folder.write_meta(&self.manifest.to_value()).map(|()| result)
+    }
+
+    pub fn play<'d>(&mut self, driver: &mut Driver<'d>, seat: Seat<'d>, candidate: Candidate) -> Result<()> {
+        let (folder, backend) = (self.folder, driver.machine.backend_name());
+        let keep = |assignment: &Assignment, Ending { transcript, trace, error }: Ending| match error {
+            None => folder.save_played(
+                assignment.key(),
+                transcript,
+                pyjson::to_value(trace),
+                &assignment.play_fingerprint,
+            ),
+            Some((kind, message)) => {
+                folder.save_unfinished(assignment.key(), transcript)?;
+                folder.record_error(assignment.key(), &assignment.case.path, kind, &message)
+            }
+        };
+        let groups = by_case(&self.unplayed, Assignment::expected_requests);
+        self.drive(driver, seat, "Playing", groups, |assignment| {
+            Ok(Play::new(candidate, assignment, &backend, &keep))
+        })
+    }
+
+    pub fn score<'d>(&mut self, driver: &mut Driver<'d>, judge: Judge<'d>) -> Result<()> {
+        let (folder, verdict_only) = (self.folder, self.verdict_only);
+        self.unscored.retain(|assignment| played(folder.path(), assignment).is_some());
         let score = |assignment| {
-            let played = played(folder, assignment).with_context(|| {
+            let played = played(folder.path(), assignment).with_context(|| {
                 format!("a transcript of {} has gone from the run folder", assignment.case.id)
             })?;
-            Ok(Scoring::new(&setup.examiner, folder, assignment, played.transcript, verdict_only))
+            Ok(Scoring::new(judge.examiner, folder, assignment, played.transcript, verdict_only))
         };
-        self.drive(Role::Judge, "Judging", by_case(&unscored, |_| 1), score)
+        self.drive(driver, judge.seat, "Judging", by_case(&self.unscored, |_| 1), score)
     }
 
-    fn try_judge(&mut self) -> Result<()> {
-        let (probes, right, examiner) = (judge::calibration(), AtomicUsize::new(0), &self.setup.examiner);
-        let groups = probes.iter().copied().map(Group::of_one).collect();
-        self.drive(Role::Judge, "Trying the judge", groups, |probe| {
-            Ok(Probing::new(examiner, probe, &right))
-        })?;
-        let (right, total) = (right.into_inner(), probes.len());
-        if right < total {
-            eprintln!(
-                "Warning: the judge got {right} of {total} plain probes right, and will be reported as unreliable."
-            );
-        }
-        self.manifest.judge_probes = Some(ProbeResult { right, total });
-        self.folder.write_meta(&self.manifest.to_value())
-    }
-
-    fn drive<T: Send, D: Dialogue>(
+    fn drive<'d, T: Send, D: Dialogue>(
         &mut self,
-        role: Role,
+        driver: &mut Driver<'d>,
+        seat: Seat<'d>,
         label: &'static str,
         groups: Vec<Group<T>>,
         open: impl Fn(T) -> Result<D> + Sync,
     ) -> Result<()> {
-        if groups.is_empty() {
-            return Ok(());
-        }
-        let Setup { inputs, machine, for_candidate, for_judge, .. } = self.setup;
-        let (participant, allocation) = match role {
-            Role::Candidate => (&inputs.candidate, for_candidate),
-            Role::Judge => (inputs.judge(), for_judge),
+        let (Self { folder, manifest, .. }, mut saved_at) = (self, Instant::now());
+        let mut account = |usage: Usage| {
+            let throughput = &mut manifest.throughput;
+            let sum =
+                if seat.role == Role::Candidate { &mut throughput.candidate } else { &mut throughput.judge };
+            *sum = *sum + usage;
+            if usage.failed_replicas > 0 || saved_at.elapsed() >= SAVE_PERIOD {
+                saved_at = Instant::now();
+                folder.write_meta(&manifest.to_value())?;
+            }
+            Ok(())
         };
-        // The filter drops another model before this one is loaded.
-        let mut replicas =
-            match self.loaded.take().filter(|(loaded, _)| *loaded == role || inputs.is_self_judged()) {
-                Some((_, replicas)) => replicas,
-                None => machine
-                    .replicas(&participant.model, allocation)
-                    .with_context(|| format!("cannot load {}", participant.files.name))?,
-            };
-        let progress = Progress::new(label, groups.iter().map(|group| group.trials.len()).sum());
-        let mut ledger = Ledger { phases: self, role, progress, saved_at: Instant::now() };
-        worker::drive(&mut replicas, groups, open, allocation, &mut ledger)?;
-        drop(ledger);
-        self.loaded = Some((role, replicas));
-        self.folder.write_meta(&self.manifest.to_value())
-    }
-}
-
-/// Follows one phase: shows its progress and keeps its accounts.
-struct Ledger<'a, 'b> {
-    phases: &'a mut Phases<'b>,
-    role: Role,
-    progress: Progress,
-    saved_at: Instant,
-}
-
-impl Ledger<'_, '_> {
-    fn log(&mut self, conversation: usize, kind: &str, tokens: &[u32]) -> Result<()> {
-        let Some(log) = &mut self.phases.request_log else { return Ok(()) };
-        let role = if self.role == Role::Candidate { "candidate" } else { "judge" };
-        let line = json!({ "format_version": 1, "role": role, "conversation": conversation, kind: tokens });
-        log.write_all(format!("{line}\n").as_bytes()).context("cannot write the request log")
-    }
-}
-
-impl Observer for Ledger<'_, '_> {
-    fn requested(&mut self, request: &Request) -> Result<()> {
-        self.log(request.conversation, "prompt", &request.prompt)
-    }
-
-    fn stepped(&mut self, completions: &[Completion], usage: Usage, ended: Ended) -> Result<()> {
-        completions
-            .iter()
-            .try_for_each(|completion| self.log(completion.conversation, "reply", &completion.tokens))?;
-        self.progress.update(usage, ended);
-        let throughput = &mut self.phases.manifest.throughput;
-        let account =
-            if self.role == Role::Candidate { &mut throughput.candidate } else { &mut throughput.judge };
-        *account = *account + usage;
-        if usage.failed_replicas > 0 || self.saved_at.elapsed() >= SAVE_PERIOD {
-            self.saved_at = Instant::now();
-            self.phases.folder.write_meta(&self.phases.manifest.to_value())?;
-        }
-        Ok(())
-    }
-
-    fn warn(&mut self, warning: &str) {
-        self.progress.erase();
-        eprintln!("Warning: {warning}");
+        driver.drive(seat, label, groups, open, &mut account)?;
+        folder.write_meta(&manifest.to_value())
     }
 }

@@ -1,4 +1,4 @@
-//! Phase one: the candidate plays a trial, and the transcript is stored.
+//! Phase one: the candidate plays a trial.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -6,14 +6,14 @@ use std::time::Instant;
 use anyhow::{Result, anyhow};
 use sha2::{Digest, Sha256};
 
-use super::participant::Limits;
+use super::participant::{Limits, Participant};
 use super::settings::Generation;
 use super::trace::{Call, PlayTrace};
 use super::worker::Dialogue;
 use crate::chat::{Chat, Prompt};
 use crate::engine::{Completion, Finish, Request};
-use crate::pyjson;
-use crate::store::{RunFolder, TrialKey};
+use crate::pyjson::Value;
+use crate::store::TrialKey;
 use crate::suite::{Case, Entry};
 use crate::trial::Trial;
 
@@ -40,11 +40,22 @@ impl Assignment {
     }
 }
 
+#[derive(Clone, Copy)]
 pub struct Candidate<'a> {
     pub chat: &'a Chat,
     pub generation: Generation,
     pub limits: Limits,
 }
+
+pub struct Ending<'a> {
+    pub transcript: &'a [Value],
+    pub trace: &'a PlayTrace,
+    /// The type and the message of what stopped the trial before its end.
+    pub error: Option<(&'static str, String)>,
+}
+
+/// Takes each trial as it ends.
+pub type Keeper<'a> = &'a (dyn Fn(&Assignment, Ending) -> Result<()> + Sync);
 
 /// Ends one trial without a score.
 struct TrialError {
@@ -56,7 +67,11 @@ fn error_of<E: Into<anyhow::Error>>(kind: &'static str) -> impl FnOnce(E) -> Tri
     move |cause| TrialError { kind, cause: cause.into() }
 }
 
-impl Candidate<'_> {
+impl<'a> Candidate<'a> {
+    pub fn of(participant: &'a Participant, generation: Generation) -> Self {
+        Self { chat: &participant.chat, generation, limits: participant.limits }
+    }
+
     pub fn prompt(&self, case: &Case, trial: &Trial) -> Result<Option<Prompt>> {
         let Some(messages) = trial.request() else { return Ok(None) };
         let prompt = self.chat.prompt(&messages, case.tool_definitions(), &case.current_date)?;
@@ -74,8 +89,10 @@ struct Asked {
 }
 
 pub struct Play<'a> {
-    candidate: &'a Candidate<'a>,
-    folder: &'a RunFolder,
+    /// Earlier replies, whose tokens take the place of draws.
+    pub dictated: &'a [Call],
+    candidate: Candidate<'a>,
+    keep: Keeper<'a>,
     assignment: &'a Assignment,
     case: Arc<Case>,
     trial: Trial,
@@ -89,16 +106,17 @@ pub struct Play<'a> {
 
 impl<'a> Play<'a> {
     pub fn new(
-        candidate: &'a Candidate<'a>,
-        folder: &'a RunFolder,
+        candidate: Candidate<'a>,
         assignment: &'a Assignment,
         backend: &str,
+        keep: Keeper<'a>,
     ) -> Self {
         let case = assignment.case.open();
         let trace = PlayTrace { backend: backend.to_owned(), ..PlayTrace::default() };
         Self {
+            dictated: &[],
             candidate,
-            folder,
+            keep,
             assignment,
             trial: Trial::new(case.clone()),
             case,
@@ -120,13 +138,14 @@ impl<'a> Play<'a> {
             broken_call: reading.broken_call,
             unclosed_reasoning: reading.unclosed_reasoning,
             moved_text,
+            log_probabilities: completion.log_probabilities.clone(),
             ..Call::new(prompt_tokens, completion, text)
         });
         self.trial.reply(reading.reply).map_err(error_of("MockExecutionError"))
     }
 
     fn ask(&mut self) -> Result<Option<Request>, TrialError> {
-        let Candidate { chat, generation, limits } = *self.candidate;
+        let Candidate { chat, generation, limits } = self.candidate;
         let Some(prompt) =
             self.candidate.prompt(&self.case, &self.trial).map_err(error_of("TemplateError"))?
         else {
@@ -146,6 +165,11 @@ impl<'a> Play<'a> {
             sampling: generation.sampling(),
             seed: self.seed(),
             stop_tokens: chat.stop_tokens.clone(),
+            dictated: self
+                .dictated
+                .get(self.trace.calls.len())
+                .map(|call| call.token_ids.clone())
+                .unwrap_or_default(),
             ..Request::greedy(0, prompt.tokens, generation.max_tokens.min(room))
         }))
     }
@@ -165,29 +189,16 @@ impl<'a> Play<'a> {
 
 impl Dialogue for Play<'_> {
     fn advance(&mut self, answer: Option<Completion>) -> Result<Option<Request>> {
-        let assignment = self.assignment;
-        match answer.map_or(Ok(()), |answer| self.hear(answer)).and_then(|()| self.ask()) {
+        let error = match answer.map_or(Ok(()), |answer| self.hear(answer)).and_then(|()| self.ask()) {
             Ok(Some(request)) => return Ok(Some(request)),
-            Ok(None) => {
-                self.trace.seconds = self.started.elapsed().as_secs_f64();
-                let trace = pyjson::to_value(&self.trace);
-                self.folder.save_played(
-                    assignment.key(),
-                    self.trial.transcript(),
-                    trace,
-                    &assignment.play_fingerprint,
-                )?;
-            }
-            Err(TrialError { kind, cause }) => {
-                self.folder.save_unfinished(assignment.key(), self.trial.transcript())?;
-                self.folder.record_error(
-                    assignment.key(),
-                    &assignment.case.path,
-                    kind,
-                    &format!("{cause:#}"),
-                )?;
-            }
-        }
+            Ok(None) => None,
+            Err(TrialError { kind, cause }) => Some((kind, format!("{cause:#}"))),
+        };
+        self.trace.seconds = self.started.elapsed().as_secs_f64();
+        (self.keep)(
+            self.assignment,
+            Ending { transcript: self.trial.transcript(), trace: &self.trace, error },
+        )?;
         Ok(None)
     }
 }

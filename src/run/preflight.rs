@@ -8,48 +8,59 @@ use super::examiner::Examiner;
 use super::machine::{Allocation, Machine};
 use super::participant::{Applicant, Participant};
 use super::play::Candidate;
-use super::settings::Settings;
+use super::settings::{RunName, Settings};
 use super::shard::{self, ShardRecord};
 use super::sizing::{self, Shape};
 use super::suites::ChosenSuite;
 use super::warnings::Warnings;
-use crate::chat::Chat;
 use crate::engine;
-use crate::hub::FileDigests;
-use crate::judge::Prompts;
 use crate::store::RunFolder;
 use crate::suite::Entry;
 
-/// The files that a run reads.
-pub struct Inputs {
-    pub run_id: String,
+/// The cases of one command, whichever models play them.
+pub struct Selection {
     pub chosen: ChosenSuite,
-    /// Those that this run plays: in a shard, only its own.
+    /// In a shard, only its own.
     pub cases: Vec<Arc<Entry>>,
     pub shard: Option<ShardRecord>,
-    pub prompts: Prompts,
+}
+
+/// A run as far as it can be checked without weights, which may still have to be downloaded.
+pub struct Draft<'a> {
+    pub settings: &'a Settings,
+    pub selection: &'a Selection,
+    pub run_id: String,
+    pub candidate: Applicant,
+    pub other_judge: Option<Applicant>,
+    examiner: Examiner,
+    pub playing: Shape,
+    pub judging: Shape,
+}
+
+/// A run with all of its files.
+pub struct Inputs<'a> {
+    pub settings: &'a Settings,
+    pub selection: &'a Selection,
+    pub run_id: String,
     pub candidate: Participant,
     /// Absent when the candidate is the judge too.
     other_judge: Option<Participant>,
-    pub judge_chat: Chat,
+    pub examiner: Examiner,
+    playing: Shape,
+    judging: Shape,
 }
 
 /// A run that is ready to start.
 pub struct Setup<'a> {
-    pub settings: &'a Settings,
-    pub inputs: &'a Inputs,
-    pub machine: Machine,
-    pub candidate: Candidate<'a>,
-    pub examiner: Examiner<'a>,
+    pub inputs: &'a Inputs<'a>,
+    pub machine: &'a Machine,
     pub for_candidate: Allocation,
     pub for_judge: Allocation,
     pub warnings: Warnings,
 }
 
-impl Inputs {
-    /// The suite, the run id and both models' configs and templates are checked before any
-    /// weights are downloaded.
-    pub fn gather(settings: &Settings) -> Result<Self> {
+impl Selection {
+    pub fn new(settings: &Settings) -> Result<Self> {
         let chosen = settings.suite.load()?;
         let selected = chosen.suite.select(&settings.only, settings.limit)?;
         // A case of another shard counts too: mending it would change the suite under this one.
@@ -60,35 +71,52 @@ impl Inputs {
             merged_scope: chosen.scope(selected.len()).name().to_owned(),
             case_ids_sha256: shard::case_ids_digest(selected.iter().map(|case| case.id.as_str())),
         });
-        let prompts =
-            settings.judge_prompt.as_deref().map_or_else(|| Ok(Prompts::builtin()), Prompts::load)?;
-        let candidate =
-            Applicant::open_candidate(&settings.model, &settings.loading, settings.context, &settings.chat)?;
-        let run_id = settings.run_id.clone().unwrap_or_else(|| {
-            let name = candidate.default_run_id();
-            settings.shard.map(|shard| shard.run_id(&name)).unwrap_or(name)
-        });
+        Ok(Self { chosen, cases, shard })
+    }
+}
+
+impl<'a> Draft<'a> {
+    pub fn new(settings: &'a Settings, selection: &'a Selection) -> Result<Self> {
+        let candidate = Applicant::open_candidate(settings)?;
+        let run_id = match &settings.run_name {
+            RunName::Exactly(run_id) => run_id.clone(),
+            RunName::Prefixed(prefix) => {
+                let name = format!("{prefix}{}", candidate.default_run_id());
+                settings.shard.map(|shard| shard.run_id(&name)).unwrap_or(name)
+            }
+        };
         RunFolder::check(&settings.results, &run_id)?;
-        let mut judge_options = settings.judge_chat.clone();
-        if settings.judge.is_none() && judge_options.template.is_none() {
-            judge_options.template.clone_from(&settings.chat.template);
+
+        let mut judging = settings.judging.clone();
+        if judging.model.is_none() && judging.chat.template.is_none() {
+            judging.chat.template.clone_from(&settings.chat.template);
         }
-        let judge = settings
-            .judge
-            .as_deref()
-            .filter(|judge| *judge != settings.model || settings.judge_loading != settings.loading)
-            .map(|judge| Applicant::open_judge(judge, &settings.judge_loading, &judge_options))
+        let other_judge = (judging.model.as_deref())
+            .filter(|judge| *judge != settings.model || judging.loading != settings.loading)
+            .map(|judge| Applicant::open_judge(&settings.source, judge, &judging))
             .transpose()?;
-        let judge_chat = judge.as_ref().unwrap_or(&candidate).chat_as_judge(&judge_options)?;
-        let mut digests = FileDigests::default();
-        let candidate = candidate.admit(&mut digests)?;
-        let other_judge = judge
-            .map(|judge| judge.admit(&mut digests))
-            .transpose()?
-            .filter(|judge| !judge.has_weights_of(&candidate));
-        Ok(Self { run_id, chosen, cases, shard, prompts, candidate, other_judge, judge_chat })
+        let judge = other_judge.as_ref().unwrap_or(&candidate);
+        let examiner = judge.examiner(&judging)?;
+
+        let Settings { generation, passes, .. } = *settings;
+        let player = Candidate { chat: &candidate.chat, generation, limits: candidate.limits };
+        let playing = sizing::of_candidate(&player, &selection.cases, passes)?;
+        let judging = sizing::of_judge(&examiner, generation.max_tokens, &selection.cases, passes)
+            .with_context(|| judge.cannot_judge())?;
+        Ok(Self { settings, selection, run_id, candidate, other_judge, examiner, playing, judging })
     }
 
+    /// Fetches, checks and hashes the weights.
+    pub fn admit(self) -> Result<Inputs<'a>> {
+        let Self { settings, selection, run_id, candidate, other_judge, examiner, playing, judging } = self;
+        let candidate = candidate.admit(&settings.source)?;
+        let other_judge = other_judge.map(|judge| judge.admit(&settings.source)).transpose()?;
+        let other_judge = other_judge.filter(|judge| !judge.has_weights_of(&candidate));
+        Ok(Inputs { settings, selection, run_id, candidate, other_judge, examiner, playing, judging })
+    }
+}
+
+impl Inputs<'_> {
     pub fn judge(&self) -> &Participant {
         self.other_judge.as_ref().unwrap_or(&self.candidate)
     }
@@ -96,28 +124,23 @@ impl Inputs {
     pub fn is_self_judged(&self) -> bool {
         self.other_judge.is_none()
     }
+
+    /// One machine for all the runs of a command.
+    pub fn machine(all: &[Self]) -> Result<Machine> {
+        let candidates = all.iter().map(|inputs| &inputs.candidate.model);
+        Machine::new(&all[0].settings.resources, &Vec::from_iter(candidates.chain([&all[0].judge().model])))
+    }
 }
 
 impl<'a> Setup<'a> {
-    pub fn new(settings: &'a Settings, inputs: &'a Inputs) -> Result<Self> {
-        let (player, judge) = (&inputs.candidate, inputs.judge());
-        let candidate =
-            Candidate { chat: &player.chat, generation: settings.generation, limits: player.limits };
-        let examiner = Examiner::new(
-            &inputs.judge_chat,
-            judge.limits,
-            inputs.prompts.clone(),
-            settings.judge_reasoning_tokens,
-        )?;
-        let mut playing = sizing::of_candidate(&candidate, &inputs.cases, settings.passes)?;
-        let mut judging = sizing::of_judge(&examiner, &candidate, &inputs.cases, settings.passes)
-            .with_context(|| format!("{} cannot be the judge (choose another --judge)", judge.files.name))?;
+    pub fn new(inputs: &'a Inputs, machine: &'a Machine) -> Result<Self> {
+        let (player, judge, mut playing, mut judging) =
+            (&inputs.candidate, inputs.judge(), inputs.playing, inputs.judging);
         if inputs.is_self_judged() {
             // One engine serves both phases.
             playing.workload.longest = playing.workload.longest.max(judging.workload.longest);
             judging.workload = playing.workload;
         }
-        let machine = Machine::new(&settings.resources, &[&player.model, &judge.model])?;
         let for_candidate = machine.allocate(&player.files.name, &player.model, playing);
         let for_judge = machine.allocate(&judge.files.name, &judge.model, judging);
         let least = |participant: &Participant, shape: Shape| {
@@ -130,13 +153,13 @@ impl<'a> Setup<'a> {
         };
 
         let longest_possible =
-            player.limits.context.min(playing.workload.longest + settings.generation.max_tokens);
+            player.limits.context.min(playing.workload.longest + inputs.settings.generation.max_tokens);
         if !engine::fits(&for_candidate.plan.pools, longest_possible) {
             eprintln!(
                 "Note: a reply of the full --max-tokens may not fit in the KV budget; its trial would be left unscored."
             );
         }
-        let warnings = Warnings::new(settings, inputs, playing.oversized, &machine);
-        Ok(Self { settings, inputs, machine, candidate, examiner, for_candidate, for_judge, warnings })
+        let warnings = Warnings::new(inputs, playing.oversized, machine);
+        Ok(Self { inputs, machine, for_candidate, for_judge, warnings })
     }
 }

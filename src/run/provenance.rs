@@ -2,10 +2,15 @@
 
 use std::sync::Arc;
 
+use super::command::{command, judge_arguments, play_arguments};
+use super::examiner::Examiner;
 use super::manifest::Manifest;
-use super::preflight::Setup;
+use super::participant::Participant;
+use super::play::Candidate;
+use super::preflight::{Inputs, Setup};
+use crate::digest::sha256_hex;
 use crate::pyjson::{self, Value, object};
-use crate::suite::{Entry, sha256_hex};
+use crate::suite::{Entry, Suite};
 
 /// Changes with any fix to the mocks, the turn loop or the dialect that can alter a transcript.
 const PLAY_RULES_VERSION: usize = 1;
@@ -18,7 +23,7 @@ impl Setup<'_> {
     }
 
     fn reference_keys(&self, started_at: &str) -> Value {
-        let Self { settings, inputs, .. } = self;
+        let Inputs { settings, selection, run_id, .. } = self.inputs;
         let labels = |case: &Arc<Entry>| {
             (
                 case.id.clone(),
@@ -27,12 +32,12 @@ impl Setup<'_> {
         };
         let generation = settings.generation.to_value();
         let mut keys = object! {
-            "run_id" => &inputs.run_id,
+            "run_id" => run_id,
             "passes" => settings.passes,
-            "n_cases" => inputs.cases.len(),
-            "case_ids" => inputs.cases.iter().map(|case| &case.id).collect::<Value>(),
-            "case_meta" => Value::Object(inputs.cases.iter().map(labels).collect()),
-            "case_bank_hash" => inputs.chosen.suite.case_bank_hash(),
+            "n_cases" => selection.cases.len(),
+            "case_ids" => selection.cases.iter().map(|case| &case.id).collect::<Value>(),
+            "case_meta" => Value::Object(selection.cases.iter().map(labels).collect()),
+            "case_bank_hash" => selection.chosen.suite.case_bank_hash(),
             "started_at" => started_at,
             "candidate_model" => &settings.model,
             "candidate_base_url" => Value::Null,
@@ -41,11 +46,11 @@ impl Setup<'_> {
             "max_tokens" => &generation["max_tokens"],
             "seed" => &generation["seed"],
             "candidate_extra_body" => object! {},
-            "judge_model" => settings.judge.as_ref().unwrap_or(&settings.model),
+            "judge_model" => settings.judging.model.as_ref().unwrap_or(&settings.model),
             "judge_base_url" => Value::Null,
             "judge_extra_body" => object! {},
-            "prompt_path" => inputs.chosen.prompt_path.display().to_string(),
-            "prompt_hash" => inputs.chosen.suite.prompt_hash(),
+            "prompt_path" => selection.chosen.reference.prompt_path.display().to_string(),
+            "prompt_hash" => selection.chosen.suite.prompt_hash(),
             "harness_hash" => &sha256_hex(concat!("ibb-local ", env!("CARGO_PKG_VERSION")).as_bytes())[..12],
         };
         if let Some(label) = &settings.candidate_label {
@@ -55,47 +60,60 @@ impl Setup<'_> {
     }
 
     fn own_keys(&self) -> Value {
-        let Self { settings, inputs, .. } = self;
-        let joined = |parts: &[&Value]| {
-            Value::Object(
-                parts
-                    .iter()
-                    .flat_map(|part| part.entries())
-                    .map(|(key, value)| (key.clone(), value.clone()))
-                    .collect(),
-            )
-        };
-        let playing = object! {
-            "context" => self.candidate.limits.context,
-            "dialect" => inputs.candidate.chat.dialect.name,
-            "rules_version" => PLAY_RULES_VERSION,
-            "calls_in_content" => inputs.candidate.chat.habits.drops_calls,
-            "prompt_sha256" => inputs.chosen.suite.prompt_fingerprint(),
-        };
-        let judging = object! {
-            "prompt_sha256" => inputs.prompts.fingerprint(),
-            "reasoning_tokens" => settings.judge_reasoning_tokens,
-            "rules_version" => SCORE_RULES_VERSION,
-        };
-        let suite = &inputs.chosen.suite;
-        object! {
+        let inputs @ Inputs { settings, selection, .. } = self.inputs;
+        let mut ours = object! {
             "version" => env!("CARGO_PKG_VERSION"),
-            "suite" => object! { "name" => &suite.name, "fingerprint" => suite.fingerprint(), "n_cases" => suite.cases.len(), "scope" => inputs.chosen.scope(inputs.cases.len()).name() },
+            "suite" => selection.chosen.record(selection.cases.len()),
             "selection" => object! { "only" => settings.only.clone(), "limit" => settings.limit },
-            "shard" => pyjson::to_value(&inputs.shard),
+            "shard" => pyjson::to_value(&selection.shard),
             "candidate_revision" => inputs.candidate.files.commit(),
             "judge_revision" => inputs.judge().files.commit(),
-            "verdict_only" => settings.verdict_only,
+            "verdict_only" => settings.judging.verdict_only,
             "self_judged" => inputs.is_self_judged(),
             "warnings" => pyjson::to_value(&self.warnings),
-            "play" => joined(&[&settings.generation.to_value(), &playing, &inputs.candidate.identity(&inputs.candidate.chat)]),
-            "score" => joined(&[&judging, &inputs.judge().identity(&inputs.judge_chat)]),
+            "play" => play_settings(Candidate::of(&inputs.candidate, settings.generation), &inputs.candidate, &selection.chosen.suite),
+            "score" => score_settings(&inputs.examiner, inputs.judge()),
             "backend" => self.machine.backend_name(),
             "devices" => self.machine.groups(&self.for_candidate),
             "exact" => settings.resources.devices.exact,
             "threads" => self.machine.threads,
             "concurrency" => self.for_candidate.concurrency,
             "kv_budget_bytes" => self.for_candidate.cache_bytes,
-        }
+            "arguments" => object! { "play" => play_arguments(self), "judge" => judge_arguments(&settings.judging, inputs.judge()) },
+        };
+        ours.set("command", command(&ours));
+        ours
     }
+}
+
+fn joined(parts: &[Value]) -> Value {
+    Value::Object(
+        parts.iter().flat_map(Value::entries).map(|(key, value)| (key.clone(), value.clone())).collect(),
+    )
+}
+
+/// All that decides a transcript, besides its case.
+pub fn play_settings(
+    Candidate { chat, generation, limits }: Candidate,
+    participant: &Participant,
+    suite: &Suite,
+) -> Value {
+    let rules = object! {
+        "context" => limits.context,
+        "dialect" => chat.dialect.name,
+        "rules_version" => PLAY_RULES_VERSION,
+        "calls_in_content" => chat.habits.drops_calls,
+        "prompt_sha256" => suite.prompt_fingerprint(),
+    };
+    joined(&[generation.to_value(), rules, participant.identity(chat)])
+}
+
+/// All that decides a score, besides its transcript.
+pub fn score_settings(examiner: &Examiner, judge: &Participant) -> Value {
+    let rules = object! {
+        "prompt_sha256" => examiner.prompts.fingerprint(),
+        "reasoning_tokens" => examiner.reasoning_tokens,
+        "rules_version" => SCORE_RULES_VERSION,
+    };
+    joined(&[rules, judge.identity(&examiner.chat)])
 }

@@ -83,8 +83,7 @@ impl RequestFile {
             calls.map(|call| call.prompt.len().saturating_add(call.output_tokens)).max().unwrap_or(0);
         // A length past any budget is refused, and must not overflow on its way there.
         let longest = longest.min(u32::MAX as usize);
-        let workload = Workload { longest, shared: 0, private: longest, group_size: 1 };
-        Shape { workload, common_prefix: 0, oversized: 0 }
+        Workload { longest, shared: 0, private: longest, group_size: 1 }.into()
     }
 }
 

@@ -1,18 +1,17 @@
 //! Phase two: a stored transcript goes through the gates, the judge and the resolver.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::examiner::{Asked, Examiner};
 use super::play::Assignment;
 use super::trace::JudgeTrace;
-use super::worker::Dialogue;
+use super::worker::{Dialogue, Group};
 use crate::engine::{Completion, Request};
 use crate::gates::{self, Checks};
-use crate::judge::{self, Probe};
-use crate::pyjson::{self, Value};
+use crate::judge::{self, Probe, Ruling};
+use crate::pyjson::{self, Value, object};
 use crate::store::RunFolder;
 use crate::suite::Case;
 
@@ -26,7 +25,7 @@ enum Role {
 }
 
 pub struct Scoring<'a> {
-    examiner: &'a Examiner<'a>,
+    examiner: &'a Examiner,
     folder: &'a RunFolder,
     assignment: &'a Assignment,
     case: Arc<Case>,
@@ -42,7 +41,7 @@ pub struct Scoring<'a> {
 
 impl<'a> Scoring<'a> {
     pub fn new(
-        examiner: &'a Examiner<'a>,
+        examiner: &'a Examiner,
         folder: &'a RunFolder,
         assignment: &'a Assignment,
         transcript: Vec<Value>,
@@ -95,6 +94,7 @@ impl<'a> Scoring<'a> {
     fn store(&mut self) -> Result<()> {
         let Assignment { case, score_fingerprint, .. } = self.assignment;
         let score = gates::score(&self.case, &self.checks, self.judgement.take(), self.confirmation.take());
+        let score = with_evidence(score, &self.case, &self.checks, None);
         let (key, trace) = (self.assignment.key(), pyjson::to_value(&self.trace));
         if score["verdict"] != "INCOMPLETE" {
             return self.folder.save_score(key, score, score_fingerprint, trace);
@@ -102,6 +102,14 @@ impl<'a> Scoring<'a> {
         self.folder.save_unscored(key, trace)?;
         self.folder.record_error(key, &case.path, "JudgeError", &self.trace.faults.join("; "))
     }
+}
+
+/// Adds our own keys. `graded_with` is the suite's fingerprint, in a score that `grade` has changed.
+pub fn with_evidence(mut score: Value, case: &Case, checks: &Checks, graded_with: Option<&str>) -> Value {
+    let mut ours = object! { "evidence" => pyjson::to_value(&checks.evidence(case)) };
+    graded_with.into_iter().for_each(|fingerprint| ours.set("graded_with", fingerprint));
+    score.set("ibb_local", ours);
+    score
 }
 
 impl Dialogue for Scoring<'_> {
@@ -121,21 +129,32 @@ impl Dialogue for Scoring<'_> {
     }
 }
 
+/// Takes what the judge made of a probe, or why that is not known.
+pub type Listener<'a> = &'a (dyn Fn(&Probe, Result<Ruling>) -> Result<()> + Sync);
+
 /// Tries the judge on a transcript whose verdict is plain.
 pub struct Probing<'a> {
-    examiner: &'a Examiner<'a>,
-    probe: Probe,
-    right_answers: &'a AtomicUsize,
+    examiner: &'a Examiner,
+    probe: &'a Probe,
+    listen: Listener<'a>,
     asked: Option<Asked>,
 }
 
 impl<'a> Probing<'a> {
-    pub fn new(examiner: &'a Examiner<'a>, probe: Probe, right_answers: &'a AtomicUsize) -> Self {
-        Self { examiner, probe, right_answers, asked: None }
+    pub fn new(examiner: &'a Examiner, probe: &'a Probe, listen: Listener<'a>) -> Self {
+        Self { examiner, probe, listen, asked: None }
     }
 
-    pub fn request(examiner: &Examiner, probe: Probe) -> Result<(Request, Asked)> {
+    pub fn request(examiner: &Examiner, probe: &Probe) -> Result<(Request, Asked)> {
         examiner.ask(&probe.question(&examiner.prompts), PROBE_DATE)
+    }
+
+    /// The endings of one conversation share most of their prompt.
+    pub fn groups(probes: &[Probe]) -> Vec<Group<&Probe>> {
+        probes
+            .chunk_by(|a, b| a.scene == b.scene)
+            .map(|endings| Group { trials: Vec::from_iter(endings), expected_requests: 1 })
+            .collect()
     }
 }
 
@@ -146,14 +165,7 @@ impl Dialogue for Probing<'_> {
             self.asked = Some(asked);
             return Ok(Some(request));
         };
-        // A probe that got no answer says nothing of the judge, and the trials would fare no better.
-        let answer = self
-            .examiner
-            .read(&asked, answer, &mut JudgeTrace::default())
-            .context("the judge could not answer a probe")?;
-        if judge::parse_judgement(&answer).is_ok_and(|judgement| self.probe.is_right(&judgement)) {
-            self.right_answers.fetch_add(1, Ordering::Relaxed);
-        }
-        Ok(None)
+        let answer = self.examiner.read(&asked, answer, &mut JudgeTrace::default());
+        (self.listen)(self.probe, answer.and_then(|answer| self.probe.read(&answer))).map(|()| None)
     }
 }

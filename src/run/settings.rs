@@ -2,20 +2,20 @@
 
 use std::path::PathBuf;
 
+use anyhow::Result;
 use ibb_kernels::{Quantisation, Sampling};
 
 use super::shard::Shard;
 use crate::chat::{ChatOptions, Role};
 use crate::devices::DeviceChoice;
+use crate::hub::Source;
+use crate::judge::Prompts;
 use crate::pyjson::{Value, object};
 
-pub const MAX_PASSES: u16 = 1000;
-
+#[derive(Clone)]
 pub struct Settings {
     pub model: String,
     pub loading: Loading,
-    pub judge: Option<String>,
-    pub judge_loading: Loading,
     pub candidate_label: Option<String>,
     pub suite: SuiteChoice,
     pub only: Vec<String>,
@@ -25,29 +25,47 @@ pub struct Settings {
     pub generation: Generation,
     pub context: Option<usize>,
     pub chat: ChatOptions,
-    pub judge_chat: ChatOptions,
-    pub judge_prompt: Option<PathBuf>,
-    pub judge_reasoning_tokens: usize,
-    pub verdict_only: bool,
+    pub judging: Judging,
     pub resources: Resources,
+    pub source: Source,
     pub results: PathBuf,
-    pub run_id: Option<String>,
+    pub run_name: RunName,
     pub fresh: bool,
     pub request_log: Option<PathBuf>,
 }
 
+#[derive(Clone)]
+pub struct Judging {
+    /// Without one, the candidate.
+    pub model: Option<String>,
+    pub loading: Loading,
+    pub chat: ChatOptions,
+    pub prompt: Option<PathBuf>,
+    pub reasoning_tokens: usize,
+    pub verdict_only: bool,
+}
+
+#[derive(Clone)]
+pub enum RunName {
+    Exactly(String),
+    /// What goes before the model's name.
+    Prefixed(String),
+}
+
 /// What is done to a model's weights as they load.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct Loading {
     pub adapter: Option<PathBuf>,
     pub quantisation: Option<Quantisation>,
 }
 
+#[derive(Clone)]
 pub struct SuiteChoice {
     /// Paths, `official` or `starter`; empty for the default.
     pub cases: Vec<PathBuf>,
     pub reference: Option<PathBuf>,
     pub prompt: Option<PathBuf>,
+    pub source: Source,
 }
 
 /// How the candidate's replies are drawn.
@@ -83,14 +101,31 @@ impl Settings {
             (ours.max_tokens != reference.max_tokens).then(|| format!("--max-tokens {}", ours.max_tokens)),
             self.context.map(|context| format!("--context {context}")),
             self.suite.prompt.as_ref().map(|file| format!("--prompt {}", file.display())),
-            self.judge_prompt.as_ref().map(|file| format!("--judge-prompt {}", file.display())),
+            self.judging.departure(),
         ];
         flags.into_iter().flatten().collect()
     }
 
     /// The flags that change what either model is sent, or how it is read.
     pub fn chat_flags(&self) -> Vec<String> {
-        [self.chat.flags(Role::Candidate), self.judge_chat.flags(Role::Judge)].concat()
+        [self.chat.flags(Role::Candidate), self.judging.chat.flags(Role::Judge)].concat()
+    }
+}
+
+impl Judging {
+    pub fn prompts(&self) -> Result<Prompts> {
+        self.prompt.as_deref().map_or_else(|| Ok(Prompts::builtin()), Prompts::load)
+    }
+
+    pub fn departure(&self) -> Option<String> {
+        self.prompt.as_ref().map(|file| format!("--judge-prompt {}", file.display()))
+    }
+}
+
+impl Resources {
+    /// Hashing, templates and grammar masks keep to `--threads` too.
+    pub fn limit_pool(&self) {
+        rayon::ThreadPoolBuilder::new().num_threads(self.threads.unwrap_or(0)).build_global().ok();
     }
 }
 

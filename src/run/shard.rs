@@ -5,8 +5,8 @@ use std::fmt;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use crate::digest::sha256_hex;
 use crate::pyjson::{self, Value};
-use crate::suite::sha256_hex;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Shard {
@@ -16,7 +16,7 @@ pub struct Shard {
 }
 
 /// `ibb_local.shard` in `run.json`. With it, a merge needs no suite.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct ShardRecord {
     #[serde(flatten)]
     pub shard: Shard,

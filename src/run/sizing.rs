@@ -10,8 +10,8 @@ use super::examiner::Examiner;
 use super::play::Candidate;
 use super::score::Probing;
 use crate::engine::{Workload, common_length};
-use crate::judge;
-use crate::suite::{Case, Entry};
+use crate::judge::{Probe, ProbeSet};
+use crate::suite::Entry;
 use crate::trial::Trial;
 
 /// A trial makes about this many calls.
@@ -23,8 +23,8 @@ const USUAL_TOOL_RESULT_TOKENS: usize = 128;
 const USUAL_ANSWER_TOKENS: usize = 512;
 
 /// What a pass adds to its case's first prompt.
-fn added_by_trial(candidate: &Candidate) -> usize {
-    USUAL_CALLS * (candidate.generation.max_tokens.min(USUAL_REPLY_TOKENS) + USUAL_TOOL_RESULT_TOKENS)
+fn added_by_trial(max_tokens: usize) -> usize {
+    USUAL_CALLS * (max_tokens.min(USUAL_REPLY_TOKENS) + USUAL_TOOL_RESULT_TOKENS)
 }
 
 /// The shape of one model's work.
@@ -35,23 +35,51 @@ pub struct Shape {
     pub common_prefix: usize,
     /// Cases whose first prompt leaves no room in the context.
     pub oversized: usize,
+    pub first_prompts: Lengths,
+}
+
+/// In tokens.
+#[derive(Clone, Copy, Default)]
+pub struct Lengths {
+    pub shortest: usize,
+    pub longest: usize,
+    pub total: usize,
+}
+
+impl From<Workload> for Shape {
+    fn from(workload: Workload) -> Self {
+        Self { workload, common_prefix: 0, oversized: 0, first_prompts: Lengths::default() }
+    }
+}
+
+impl Shape {
+    /// The official suite under the default settings, by a sample of its cases in Granite's tokens.
+    pub fn official() -> Self {
+        let private = added_by_trial(usize::MAX);
+        Workload { longest: 5620 + private, shared: 3450, private, group_size: 3 }.into()
+    }
 }
 
 /// Keeps only the first of the prompts, so that memory does not grow with the suite.
-fn shape(
-    cases: &[Arc<Entry>],
-    first_prompt: impl Fn(&Arc<Case>) -> Result<Vec<u32>> + Sync,
+fn shape<T: Sync>(
+    items: &[T],
+    first_prompt: impl Fn(&T) -> Result<Vec<u32>> + Sync,
     (private, passes, context): (usize, usize, usize),
 ) -> Result<Shape> {
-    let first = cases.first().map(|case| first_prompt(&case.open())).transpose()?.unwrap_or_default();
-    let measure = |case: &Arc<Entry>| {
-        let prompt = first_prompt(&case.open())?;
+    let first = items.first().map(&first_prompt).transpose()?.unwrap_or_default();
+    let measure = |item: &T| {
+        let prompt = first_prompt(item)?;
         Ok((prompt.len(), common_length(&prompt, &first)))
     };
-    let (lengths, common): (Vec<usize>, Vec<usize>) = cases.par_iter().map(measure).collect::<Result<_>>()?;
+    let (lengths, common): (Vec<usize>, Vec<usize>) = items.par_iter().map(measure).collect::<Result<_>>()?;
+    let first_prompts = Lengths {
+        shortest: lengths.iter().copied().min().unwrap_or(0),
+        longest: lengths.iter().copied().max().unwrap_or(0),
+        total: lengths.iter().sum(),
+    };
     let workload = Workload {
-        longest: lengths.iter().max().map_or(0, |longest| longest + private).min(context),
-        shared: lengths.iter().sum::<usize>() / lengths.len().max(1),
+        longest: (first_prompts.longest + private).min(context),
+        shared: first_prompts.total / lengths.len().max(1),
         private,
         group_size: passes,
     };
@@ -59,38 +87,57 @@ fn shape(
         workload,
         oversized: lengths.iter().filter(|&&length| length >= context).count(),
         common_prefix: common.into_iter().min().unwrap_or(0),
+        first_prompts,
     })
 }
 
 pub fn of_candidate(candidate: &Candidate, cases: &[Arc<Entry>], passes: usize) -> Result<Shape> {
-    let first_prompt = |case: &Arc<Case>| {
-        let prompt = candidate.prompt(case, &Trial::new(case.clone()));
+    let first_prompt = |case: &Arc<Entry>| {
+        let case = case.open();
+        let prompt = candidate.prompt(&case, &Trial::new(case.clone()));
         let prompt = prompt.with_context(|| {
             format!("{} cannot be put to the candidate; mend it or leave it out", case.path.display())
         })?;
         Ok(prompt.map(|prompt| prompt.tokens).unwrap_or_default())
     };
-    shape(cases, first_prompt, (added_by_trial(candidate), passes, candidate.limits.context))
+    shape(
+        cases,
+        first_prompt,
+        (added_by_trial(candidate.generation.max_tokens), passes, candidate.limits.context),
+    )
 }
 
+/// `max_tokens` is the candidate's.
 pub fn of_judge(
     examiner: &Examiner,
-    candidate: &Candidate,
+    max_tokens: usize,
     cases: &[Arc<Entry>],
     passes: usize,
 ) -> Result<Shape> {
-    let mut reasoning_tokens = 0;
-    for probe in judge::calibration() {
-        reasoning_tokens = Probing::request(examiner, probe)?.1.reasoning_tokens();
-    }
-    let first_prompt = |case: &Arc<Case>| {
-        let question = examiner.prompts.judge(case, Trial::new(case.clone()).transcript());
+    let reasoning_tokens = reasoning_tokens(examiner, &ProbeSet::Quick.probes())?;
+    let first_prompt = |case: &Arc<Entry>| {
+        let case = case.open();
+        let question = examiner.prompts.judge(&case, Trial::new(case.clone()).transcript());
         let (request, _) =
             examiner.ask(&question, &case.current_date).with_context(|| case.path.display().to_string())?;
         Ok(request.prompt)
     };
-    let private = added_by_trial(candidate) + USUAL_ANSWER_TOKENS;
+    let private = added_by_trial(max_tokens) + USUAL_ANSWER_TOKENS;
     let mut shape = shape(cases, first_prompt, (private, passes, usize::MAX))?;
     shape.workload.longest += reasoning_tokens;
     Ok(shape)
+}
+
+pub fn of_probes(examiner: &Examiner, probes: &[Probe]) -> Result<Shape> {
+    let prompt = |probe: &Probe| Ok(Probing::request(examiner, probe)?.0.prompt);
+    let mut shape = shape(probes, prompt, (USUAL_ANSWER_TOKENS, 1, usize::MAX))?;
+    shape.workload.longest += reasoning_tokens(examiner, probes)?;
+    Ok(shape)
+}
+
+/// The most that the judge may spend on any of them.
+fn reasoning_tokens(examiner: &Examiner, probes: &[Probe]) -> Result<usize> {
+    probes
+        .iter()
+        .try_fold(0, |most, probe| Ok(Probing::request(examiner, probe)?.1.reasoning_tokens().max(most)))
 }

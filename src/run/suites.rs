@@ -7,11 +7,13 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 
 use super::settings::SuiteChoice;
-use crate::hub;
+use crate::hub::OfficialCases;
+use crate::hub::bundle::{SUITE, SuiteEntry};
+use crate::pyjson::{Value, object};
 use crate::report::Scope;
-use crate::suite::{self, Case, Entry, Reference, Suite};
+use crate::suite::{self, Case, Entry, REFERENCE_FILES, Reference, Suite};
 
-const OFFICIAL_CASES: usize = 799;
+pub const OFFICIAL_CASES: usize = 799;
 const OFFICIAL_DOMAINS: usize = 6;
 const OFFICIAL_AXES: usize = 20;
 const OFFICIAL: &str = "official";
@@ -20,8 +22,30 @@ const DATA_VARIABLE: &str = "INDICBANKBENCH_DATA";
 
 pub struct ChosenSuite {
     pub suite: Suite,
-    pub prompt_path: PathBuf,
-    is_starter: bool,
+    pub reference: Reference,
+    pub place: Place,
+}
+
+/// Where a suite's cases are.
+pub struct Place {
+    /// Files and folders; none for the starter suite.
+    pub paths: Vec<PathBuf>,
+    /// Values of `--cases` that name them from any working folder; none for a bundle's.
+    pub pinned: Vec<PathBuf>,
+    /// Where it is not known by its paths.
+    name: Option<String>,
+    /// The dataset's commit, for the official suite.
+    pub revision: Option<String>,
+}
+
+impl Place {
+    fn starter() -> Self {
+        Self { paths: Vec::new(), pinned: vec![STARTER.into()], name: None, revision: None }
+    }
+
+    pub fn is_starter(&self) -> bool {
+        self.paths.is_empty()
+    }
 }
 
 impl ChosenSuite {
@@ -35,43 +59,92 @@ impl ChosenSuite {
 
     pub fn scope(&self, selected: usize) -> Scope {
         match self.suite.cases.len() {
-            of if self.is_starter => Scope::Starter { of },
+            of if self.place.is_starter() => Scope::Starter { of },
             OFFICIAL_CASES if selected == OFFICIAL_CASES && self.has_official_labels() => Scope::Official,
             of => Scope::Subset { of },
+        }
+    }
+
+    /// `ibb_local.suite` in `run.json`.
+    pub fn record(&self, selected: usize) -> Value {
+        object! {
+            "name" => &self.suite.name,
+            "fingerprint" => self.suite.fingerprint(),
+            "n_cases" => self.suite.cases.len(),
+            "scope" => self.scope(selected).name(),
+            "revision" => self.place.revision.clone(),
         }
     }
 }
 
 impl SuiteChoice {
     pub fn load(&self) -> Result<ChosenSuite> {
+        let (place, reference) = self.find()?;
+        let mut suite = if place.is_starter() {
+            Suite::starter(&reference)?
+        } else {
+            Suite::load(&place.paths, &reference)?
+        };
+        suite.name = place.name.clone().unwrap_or(suite.name);
+        Ok(ChosenSuite { suite, reference, place })
+    }
+
+    /// The same where the starter suite must not stand in, with the dataset's newest revision.
+    pub fn fetch(&self) -> Result<ChosenSuite> {
+        let mut choice = self.clone();
+        if choice.cases.is_empty() && data_folder().is_none() {
+            choice.cases.push(OFFICIAL.into());
+        }
+        if choice.cases.iter().any(|cases| cases.as_os_str() == OFFICIAL) {
+            self.source
+                .official_cases(|_| false)
+                .context("to go without the official suite, add --cases starter or a folder")?;
+        }
+        choice.load()
+    }
+
+    /// Reads no case.
+    pub fn find(&self) -> Result<(Place, Reference)> {
+        let starter = || Ok((Place::starter(), Reference::starter(self.prompt.as_deref())?));
         if self.cases.iter().any(|cases| cases.as_os_str() == STARTER) {
             ensure!(
                 self.cases.len() == 1,
                 "the starter suite has its own tools and cannot be mixed with other --cases"
             );
             ensure!(self.reference.is_none(), "the starter suite has its own tools; leave out --reference");
-            return self.starter();
+            return starter();
         }
-        if !self.cases.is_empty() {
-            return self.folders(&self.cases);
-        }
-        if let Some(data) = std::env::var_os(DATA_VARIABLE).filter(|data| !data.is_empty()) {
-            return self
-                .folders(&[data.into()])
-                .with_context(|| format!("{DATA_VARIABLE} names no usable suite; mend or unset it"));
-        }
-        match official_folder().and_then(|folder| self.reference_for(&folder)) {
-            Ok(_) => self.folders(&[OFFICIAL.into()]),
-            Err(error) => {
-                let rule = "!".repeat(78);
-                eprintln!(
-                    "{rule}\nThe official suite is not available: {error:#}\n\
-                     Running the STARTER suite instead. Its score is NOT an IndicBankBench score.\n\
-                     Name a suite with --cases to silence this notice.\n{rule}"
-                );
-                self.starter()
+        let is_official = matches!(&self.cases[..], [only] if only.as_os_str() == OFFICIAL);
+        let bundle = self.source.bundle.as_deref();
+        let place = match bundle
+            .filter(|bundle| self.cases.is_empty() || is_official && bundle.manifest.suite.name == OFFICIAL)
+        {
+            Some(bundle) if bundle.manifest.suite.cases.is_empty() => return starter(),
+            Some(bundle) => {
+                bundle.check_part(SUITE, |_| true, &self.source.digests)?;
+                let SuiteEntry { name, revision, cases, .. } = &bundle.manifest.suite;
+                let paths = cases.iter().map(|folder| bundle.dir.join(folder)).collect();
+                Place { paths, pinned: Vec::new(), name: Some(name.clone()), revision: revision.clone() }
             }
-        }
+            None if !self.cases.is_empty() => self.place_of(&self.cases)?,
+            None => match data_folder() {
+                Some(data) => self
+                    .place_of(&[data])
+                    .with_context(|| format!("{DATA_VARIABLE} names no usable suite; mend or unset it"))?,
+                None => {
+                    let official = self.place_of(&[OFFICIAL.into()]);
+                    match official.and_then(|place| self.reference_folder(&place.paths[0]).map(|_| place)) {
+                        Ok(place) => place,
+                        Err(error) => {
+                            announce_starter(&error);
+                            return starter();
+                        }
+                    }
+                }
+            },
+        };
+        let reference = self.reference_for(&place.paths[0])?;
+        Ok((place, reference))
     }
 
     /// One case: a file, or else the id of a starter case.
@@ -79,60 +152,65 @@ impl SuiteChoice {
         if case.is_file() {
             return Ok(Arc::new(Case::load(case, &self.reference_for(case)?)?));
         }
-        let found = self.starter()?.suite.cases.into_iter().find(|starter| Path::new(&starter.id) == case);
+        let starter = Suite::starter(&Reference::starter(self.prompt.as_deref())?)?;
+        let found = starter.cases.into_iter().find(|starter| Path::new(&starter.id) == case);
         found.map(|entry| entry.open()).with_context(|| {
             format!("{} is not a file; give a case's JSON file, or the id of a starter case", case.display())
         })
     }
 
-    fn starter(&self) -> Result<ChosenSuite> {
-        let reference = Reference::starter(self.prompt.as_deref())?;
-        Ok(ChosenSuite {
-            suite: Suite::starter(&reference)?,
-            prompt_path: reference.prompt_path,
-            is_starter: true,
-        })
+    fn place_of(&self, cases: &[PathBuf]) -> Result<Place> {
+        let mut place = Place { paths: Vec::new(), pinned: Vec::new(), name: None, revision: None };
+        for path in cases {
+            if path.as_os_str() == OFFICIAL {
+                let OfficialCases { dir, commit } = self.source.official_cases(is_whole)?;
+                let bank = suite::bank_folder(&dir);
+                place.paths.push(bank.with_context(|| {
+                    format!("{} holds no cases; name a folder with --cases", dir.display())
+                })?);
+                place.pinned.push(path.clone());
+                (place.name, place.revision) =
+                    ((cases.len() == 1).then(|| OFFICIAL.to_owned()), Some(commit));
+            } else {
+                ensure!(
+                    path.exists(),
+                    "{} does not exist; --cases takes folders, files, `{OFFICIAL}` or `{STARTER}`",
+                    path.display()
+                );
+                place.paths.push(suite::bank_folder(path).unwrap_or_else(|| path.clone()));
+                place.pinned.push(std::path::absolute(path)?);
+            }
+        }
+        Ok(place)
     }
 
-    fn folders(&self, cases: &[PathBuf]) -> Result<ChosenSuite> {
-        let resolve = |path: &PathBuf| {
-            if path.as_os_str() == OFFICIAL {
-                return official_folder();
-            }
-            ensure!(
-                path.exists(),
-                "{} does not exist; --cases takes folders, files, `{OFFICIAL}` or `{STARTER}`",
-                path.display()
-            );
-            Ok(suite::bank_folder(path).unwrap_or_else(|| path.clone()))
-        };
-        let paths = cases.iter().map(resolve).collect::<Result<Vec<_>>>()?;
-        let reference = self.reference_for(&paths[0])?;
-        let mut suite = Suite::load(&paths, &reference)?;
-        if matches!(cases, [only] if only.as_os_str() == OFFICIAL) {
-            OFFICIAL.clone_into(&mut suite.name);
-        }
-        Ok(ChosenSuite { suite, prompt_path: reference.prompt_path, is_starter: false })
+    fn reference_folder(&self, cases: &Path) -> Result<PathBuf> {
+        let in_bundle = || Reference::find_in(&self.source.bundle.as_ref()?.dir.join(SUITE));
+        let found = self.reference.clone().or_else(|| Reference::find_beside(cases)).or_else(in_bundle);
+        found.map_or_else(|| self.source.official_reference(&REFERENCE_FILES), Ok)
     }
 
     fn reference_for(&self, cases: &Path) -> Result<Reference> {
-        let dir = self
-            .reference
-            .clone()
-            .or_else(|| Reference::find_beside(cases))
-            .map_or_else(hub::official_reference, Ok)?;
-        Reference::load(&dir, self.prompt.as_deref())
+        Reference::load(&self.reference_folder(cases)?, self.prompt.as_deref())
     }
 }
 
-fn official_folder() -> Result<PathBuf> {
-    let is_whole = |dir: &Path| {
-        suite::bank_folder(dir)
-            .is_some_and(|bank| suite::discover(&bank).is_ok_and(|files| files.len() >= OFFICIAL_CASES))
-    };
-    let dir = hub::official_cases(is_whole)?;
-    suite::bank_folder(&dir)
-        .with_context(|| format!("{} holds no cases; name a folder with --cases", dir.display()))
+fn data_folder() -> Option<PathBuf> {
+    std::env::var_os(DATA_VARIABLE).filter(|data| !data.is_empty()).map(PathBuf::from)
+}
+
+fn is_whole(dataset: &Path) -> bool {
+    suite::bank_folder(dataset)
+        .is_some_and(|bank| suite::discover(&[bank]).is_ok_and(|files| files.len() >= OFFICIAL_CASES))
+}
+
+fn announce_starter(cause: &anyhow::Error) {
+    let rule = "!".repeat(78);
+    eprintln!(
+        "{rule}\nThe official suite is not available: {cause:#}\n\
+         Using the STARTER suite instead. Its score is NOT an IndicBankBench score.\n\
+         Name a suite with --cases to silence this notice.\n{rule}"
+    );
 }
 
 #[cfg(test)]
@@ -151,7 +229,8 @@ mod tests {
             };
             let mut suite = Suite::starter(&reference).unwrap();
             suite.cases = (0..799).map(labelled).collect();
-            ChosenSuite { suite, prompt_path: PathBuf::new(), is_starter: false }.scope(selected).name()
+            let place = Place { paths: vec!["cases".into()], ..Place::starter() };
+            ChosenSuite { suite, reference: reference.clone(), place }.scope(selected).name()
         };
         assert_eq!([scope(20, 799), scope(20, 798), scope(16, 799)], ["official", "subset", "subset"]);
     }

@@ -42,6 +42,9 @@ pub struct Call {
     /// Whether its prompt had text that came with a call put back where the model wrote it.
     pub moved_text: bool,
     pub token_ids: Vec<u32>,
+    /// The candidate's, one for each token.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub log_probabilities: Vec<f32>,
 }
 
 impl Call {
@@ -88,7 +91,9 @@ impl Tally {
         };
         for played in trials {
             let trace = pyjson::from_value::<PlayTrace>(&played.trace).unwrap_or_default();
-            *tally.backends.entry(trace.backend).or_default() += 1;
+            if !trace.backend.is_empty() {
+                *tally.backends.entry(trace.backend).or_default() += 1;
+            }
             tally.trials += 1;
             tally.troubled_trials += usize::from(
                 trace.calls.iter().any(|call| call.cut || call.broken_call || call.unclosed_reasoning),

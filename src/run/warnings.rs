@@ -4,9 +4,10 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use super::machine::Machine;
+use super::participant::Participant;
 use super::preflight::Inputs;
-use super::settings::Settings;
-use crate::chat::ToolPlace;
+use super::settings::Judging;
+use crate::chat::{Role, ToolPlace};
 use crate::pyjson::{self, Value, dumps};
 
 #[derive(Default, Serialize, Deserialize)]
@@ -30,9 +31,13 @@ pub struct Warnings {
     pub fall_backs: Vec<String>,
 }
 
+fn about(role: &str, participant: &Participant) -> Vec<String> {
+    participant.departures.iter().map(|departure| format!("The {role} {departure}")).collect()
+}
+
 fn distinct_tools(inputs: &Inputs) -> Vec<Value> {
     let mut tools = IndexMap::new();
-    for case in &inputs.cases {
+    for case in &inputs.selection.cases {
         for tool in case.open().tool_definitions() {
             tools.entry(dumps(tool)).or_insert_with(|| tool.clone());
         }
@@ -41,16 +46,18 @@ fn distinct_tools(inputs: &Inputs) -> Vec<Value> {
 }
 
 impl Warnings {
-    pub fn new(settings: &Settings, inputs: &Inputs, oversized_cases: usize, machine: &Machine) -> Self {
+    pub fn new(inputs: &Inputs, oversized_cases: usize, machine: &Machine) -> Self {
+        let settings = inputs.settings;
         let (generation, candidate) = (settings.generation, &inputs.candidate);
         let habits = candidate.chat.habits;
         // The likeliest token has at least an even share of the probability.
         let keeps_one_token = generation.top_p * candidate.model.description.vocabulary as f64 <= 1.0;
         let tools_in_prompt = habits.tool_place == ToolPlace::Prompt;
         let judge = (!inputs.is_self_judged()).then(|| ("judge", inputs.judge()));
-        let models = [("candidate", candidate)].into_iter().chain(judge).flat_map(|(role, participant)| {
-            participant.departures.iter().map(move |departure| format!("The {role} {departure}"))
-        });
+        let models = [("candidate", candidate)]
+            .into_iter()
+            .chain(judge)
+            .flat_map(|(role, participant)| about(role, participant));
         Self {
             departures: settings.departures(),
             models: models.collect(),
@@ -64,6 +71,17 @@ impl Warnings {
             oversized_cases,
             fall_backs: machine.devices.fall_backs.clone(),
         }
+    }
+
+    /// With those about the judge replaced.
+    pub fn with_judge(mut self, judging: &Judging, judge: &Participant) -> Self {
+        self.departures.retain(|flag| !flag.starts_with("--judge-"));
+        self.departures.extend(judging.departure());
+        self.chat_flags.retain(|flag| !flag.starts_with("--judge-"));
+        self.chat_flags.extend(judging.chat.flags(Role::Judge));
+        self.models.retain(|sentence| !sentence.starts_with("The judge "));
+        self.models.extend(about("judge", judge));
+        self
     }
 
     pub fn of_run(meta: &Value) -> Self {

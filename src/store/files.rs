@@ -7,38 +7,39 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::FORMAT_VERSION;
+use crate::atomic;
+use crate::input::{self, GENERATED_BYTES};
 use crate::pyjson::{self, Object, Value};
 
-/// A reader, or a run resumed after a kill, finds the old file or the new, never half of one.
 pub(super) fn write(path: &Path, content: &(impl AsRef<[u8]> + ?Sized)) -> Result<()> {
-    let temporary = path.with_added_extension("tmp");
-    (path.parent().map_or(Ok(()), fs::create_dir_all))
-        .and_then(|()| fs::write(&temporary, content))
-        .and_then(|()| fs::rename(&temporary, path))
-        .with_context(|| cannot_write(path))
+    atomic::write(path, content.as_ref()).with_context(|| cannot_write(path))
 }
 
-/// Writes an object with the format version first under its `ibb_local` key.
-pub(super) fn write_versioned(path: &Path, mut content: Value) -> Result<()> {
+/// An object's text, with the format version first under its `ibb_local` key.
+pub(super) fn versioned(mut content: Value) -> String {
     let mut ours = Object::from([("format_version".to_owned(), FORMAT_VERSION.into())]);
     ours.extend(content["ibb_local"].as_object().cloned().unwrap_or_default());
     content.set("ibb_local", ours);
-    write(path, &pyjson::dumps2(&content))
+    pyjson::dumps2(&content)
+}
+
+pub(super) fn write_versioned(path: &Path, content: Value) -> Result<()> {
+    write(path, &versioned(content))
 }
 
 /// `None` for a file that is missing.
 pub(super) fn read(path: &Path) -> Result<Option<Vec<u8>>> {
-    match fs::read(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        bytes => {
-            bytes.map(Some).with_context(|| format!("cannot read {} (check its permissions)", path.display()))
-        }
-    }
+    path.try_exists().unwrap_or(true).then(|| input::read_bytes(path, GENERATED_BYTES)).transpose()
+}
+
+/// `None` for a file that is missing or is no text. A pipe in its place would never end.
+pub(super) fn read_text(path: &Path) -> Option<String> {
+    path.is_file().then(|| input::read_text(path, GENERATED_BYTES).ok())?
 }
 
 /// `None` for a file that is missing, cut short or not an object with keys.
 pub(super) fn read_object(path: &Path) -> Option<Value> {
-    let content = pyjson::loads(&fs::read_to_string(path).ok()?).ok()?;
+    let content = pyjson::loads(&read_text(path)?).ok()?;
     content.as_object().is_some_and(|object| !object.is_empty()).then_some(content)
 }
 

@@ -9,6 +9,7 @@ use crate::suite::is_valid_case_id;
 pub(super) const META: &str = "run.json";
 pub(super) const SUMMARY: &str = "summary.json";
 pub(super) const REPORT: &str = "REPORT.md";
+pub(super) const HTML_REPORT: &str = "REPORT.html";
 pub(super) const MERGE: &str = "merge.json";
 pub(super) const CASES: &str = "cases";
 pub(super) const LOCK: &str = ".lock";
@@ -16,6 +17,7 @@ pub(super) const ERRORS: &str = "errors.jsonl";
 pub(super) const TRANSCRIPT: &str = "transcript.json";
 pub(super) const TRACE: &str = "trace.json";
 pub(super) const SCORE: &str = "score.json";
+pub(super) const SCORE_BEFORE_GRADE: &str = "score.before-grade.json";
 pub(super) const AWAITING_JUDGE: &str = "awaiting_judge.json";
 
 #[derive(Clone, Copy, Debug)]

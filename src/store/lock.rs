@@ -3,7 +3,7 @@
 use std::fs::{self, File, TryLockError};
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 
 use super::{files, layout};
 
@@ -15,13 +15,20 @@ pub(super) fn acquire(run: &Path) -> Result<File> {
         .with_context(|| files::cannot_write(run))?;
     match file.try_lock() {
         Ok(()) => Ok(file),
-        Err(TryLockError::WouldBlock) => {
-            bail!("another process is using {}; wait for it, or choose another --run-id", run.display())
-        }
+        Err(TryLockError::WouldBlock) => Err(in_use(run)),
         Err(TryLockError::Error(error)) => Err(error).with_context(|| {
             format!("cannot lock {}; put --results on a file system that has locks", path.display())
         }),
     }
+}
+
+fn in_use(run: &Path) -> anyhow::Error {
+    anyhow!("another process is using {}; wait for it, or choose another --run-id", run.display())
+}
+
+/// Spares a second process the wait for its models' files.
+pub(super) fn check_free(run: &Path) -> Result<()> {
+    share(run).map(drop).map_err(|_| in_use(run))
 }
 
 /// A reader's lock. A copy of a run may lack the file, or lie where there are no locks; nothing

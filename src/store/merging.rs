@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::layout::{self, AWAITING_JUDGE, CASES, ERRORS, MERGE, META, SCORE, TRACE, TRANSCRIPT};
-use super::stored::passes;
+use super::stored::{passes, read_errors};
 use super::{RunFolder, StoredRun, TrialKey, files};
+use crate::digest::sha256_hex;
 use crate::pyjson::{Value, object};
-use crate::suite::sha256_hex;
 
 impl RunFolder {
     /// A merge may replace only an earlier merge, whole or not, to whose trials nothing was done since.
@@ -51,7 +51,7 @@ impl RunFolder {
             fs::remove_dir_all(&trials).with_context(|| files::cannot_write(&trials))?;
         }
         for &(case_id, source) in cases {
-            passes(meta).try_for_each(|pass| self.copy_trial(source, TrialKey { case_id, pass }))?;
+            (1..=passes(meta)).try_for_each(|pass| self.copy_trial(source, TrialKey { case_id, pass }))?;
         }
         self.copy_errors(&sources, meta)?;
         record(Some(self.cases_digest()?))?;
@@ -67,8 +67,8 @@ impl RunFolder {
     }
 
     fn copy_errors(&self, sources: &[&StoredRun], meta: &Value) -> Result<()> {
-        let errors = sources.iter().map(|source| source.errors()).collect::<Result<Vec<_>>>()?;
-        passes(meta).try_for_each(|pass| {
+        let errors: Vec<_> = sources.iter().map(|source| read_errors(&source.path, &source.meta)).collect();
+        (1..=passes(meta)).try_for_each(|pass| {
             let of_pass = errors.iter().flatten().filter(|error| error.pass == pass);
             let log: String = of_pass.flat_map(|error| [&error.line, "\n"]).collect();
             files::write(&layout::pass_dir(&self.path, pass).join(ERRORS), &log)

@@ -10,18 +10,21 @@ mod tests;
 mod trials;
 
 use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::atomic;
+use crate::input::decode_text;
 use crate::pyjson::{self, Value, object};
 pub use layout::TrialKey;
-pub use stored::{StoredRun, count_errors, trial_keys};
-pub use trials::{Played, judge_failed, read_played, read_score, scored_case_ids};
+pub use stored::{StoredRun, TrialError, passes, read_errors, trial_keys};
+pub use trials::{Played, judge_failed, read_played, read_score, read_transcript, scored_case_ids};
 
 pub const FORMAT_VERSION: usize = 1;
+pub const MAX_PASSES: usize = 1000;
 
 #[derive(Debug)]
 pub struct RunFolder {
@@ -32,7 +35,7 @@ pub struct RunFolder {
 }
 
 impl RunFolder {
-    /// Fails if `results/run_id` cannot be a run's folder. Changes nothing.
+    /// Fails if `results/run_id` cannot be a run's folder, or is in use. Changes nothing.
     pub fn check(results: &Path, run_id: &str) -> Result<()> {
         let path = layout::run_dir(results, run_id)?;
         ensure!(
@@ -40,19 +43,22 @@ impl RunFolder {
             "{} holds other files than a run's; choose another --run-id or --results",
             path.display()
         );
-        Ok(())
+        lock::check_free(&path)
     }
 
     /// Creates or reopens `results/run_id`. With `fresh`, an earlier run is moved aside first.
     pub fn open(results: &Path, run_id: &str, fresh: bool) -> Result<RunFolder> {
         RunFolder::check(results, run_id)?;
         let path = layout::run_dir(results, run_id)?;
-        let mut lock = lock::acquire(&path)?;
         if fresh && lock::has_content(&path) {
+            let _owning = lock::acquire(&path)?;
             lock::move_aside(&path)?;
-            lock = lock::acquire(&path)?;
         }
-        let folder = RunFolder { path, _lock: lock, writing: Mutex::new(()) };
+        RunFolder::at(path)
+    }
+
+    fn at(path: PathBuf) -> Result<RunFolder> {
+        let folder = RunFolder { _lock: lock::acquire(&path)?, path, writing: Mutex::new(()) };
         // A newer format is refused before anything can be written over it.
         folder.read_meta()?;
         Ok(folder)
@@ -69,22 +75,25 @@ impl RunFolder {
 
     pub fn write_meta(&self, meta: &Value) -> Result<()> {
         let _writing = self.begin_writing();
-        files::write_versioned(&self.path.join(layout::META), meta.clone())
+        // Any other file that a power cut empties is made again.
+        let path = self.path.join(layout::META);
+        atomic::write_durably(&path, files::versioned(meta.clone()).as_bytes())
+            .with_context(|| files::cannot_write(&path))
     }
 
-    pub fn write_summary(&self, summary: &Value) -> Result<()> {
+    /// The summary comes last, and so shows that the run has ended.
+    pub fn write_reports(&self, markdown: &str, html: &str, summary: &Value) -> Result<()> {
         let _writing = self.begin_writing();
+        files::write(&self.path.join(layout::REPORT), markdown)?;
+        files::write(&self.path.join(layout::HTML_REPORT), html)?;
         files::write_versioned(&self.path.join(layout::SUMMARY), summary.clone())
     }
 
-    pub fn write_report(&self, report: &str) -> Result<()> {
-        let _writing = self.begin_writing();
-        files::write(&self.path.join(layout::REPORT), report)
-    }
-
-    /// The summary and the report of an earlier start would not describe an interrupted one.
+    /// The summary and the reports of an earlier start would not describe an interrupted one.
     pub fn discard_reports(&self) -> Result<()> {
-        [layout::SUMMARY, layout::REPORT].iter().try_for_each(|name| files::remove(&self.path.join(name)))
+        [layout::SUMMARY, layout::REPORT, layout::HTML_REPORT]
+            .iter()
+            .try_for_each(|name| files::remove(&self.path.join(name)))
     }
 
     /// Empties the error log of each pass.
@@ -121,15 +130,12 @@ impl RunFolder {
     }
 }
 
-fn read_meta(run: &Path) -> Result<Option<Value>> {
+/// The `run.json` of the folder `run`, or `None` for a new run.
+pub fn read_meta(run: &Path) -> Result<Option<Value>> {
     let path = run.join(layout::META);
-    let text = match fs::read_to_string(&path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        text => text,
-    };
-    let damaged = || format!("{} cannot be read; restore it, or start again with --fresh", path.display());
-    let meta = pyjson::loads(&text.with_context(damaged)?).with_context(damaged)?;
-    ensure!(meta.as_object().is_some(), damaged());
+    let Some(bytes) = files::read(&path)? else { return Ok(None) };
+    let damaged = || format!("{} cannot be read (restore it, or start again with --fresh)", path.display());
+    let meta = decode_text(&bytes).and_then(|text| pyjson::loads(&text)).with_context(damaged)?;
     let version = meta["ibb_local"]["format_version"].as_usize().unwrap_or(0);
     ensure!(
         version <= FORMAT_VERSION,
@@ -137,5 +143,8 @@ fn read_meta(run: &Path) -> Result<Option<Value>> {
              upgrade ibb-local, or choose another --run-id",
         path.display()
     );
+    let has_passes = meta["passes"].as_usize().is_some_and(|passes| (1..=MAX_PASSES).contains(&passes));
+    ensure!(has_passes, "{}: `passes` is not a number from 1 to {MAX_PASSES}", damaged());
+    ensure!(meta["case_ids"].as_list().is_some(), "{}: `case_ids` is not a list", damaged());
     Ok(Some(meta))
 }

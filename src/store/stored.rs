@@ -1,12 +1,13 @@
-//! A run that is opened to be read, and is never written to.
+//! A run that is opened to be read: ours or the reference harness's.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::{TrialKey, files, layout, lock};
-use crate::pyjson::{self, Value};
+use super::{Played, RunFolder, TrialKey, files, layout, lock, read_played, read_transcript};
+use crate::digest::sha256_hex;
+use crate::pyjson::{self, Value, str_of};
 
 pub struct StoredRun {
     pub path: PathBuf,
@@ -20,12 +21,22 @@ pub struct StoredRun {
 pub struct TrialError {
     pub case_id: String,
     pub pass: usize,
+    pub case_path: String,
+    pub kind: String,
+    pub message: String,
     pub(super) line: String,
 }
 
 impl StoredRun {
-    /// `name` is a run id under `results`, or else a path.
+    /// `name` is a run id under `results`, or else a path. The run must not be under way.
     pub fn open(results: &Path, name: &Path) -> Result<Self> {
+        let run = Self::peek(results, name)?;
+        let lock = lock::share(&run.path)?;
+        Ok(Self { meta: read_started(&run.path)?, _lock: lock, ..run })
+    }
+
+    /// The same for a run that may be under way, and may go on changing.
+    pub fn peek(results: &Path, name: &Path) -> Result<Self> {
         let by_id = name.to_str().and_then(|run_id| layout::run_dir(results, run_id).ok());
         let path =
             by_id.into_iter().chain([name.to_owned()]).find(|path| path.is_dir()).with_context(|| {
@@ -35,43 +46,65 @@ impl StoredRun {
                     results.display()
                 )
             })?;
-        let lock = lock::share(&path)?;
-        let meta = super::read_meta(&path)?.with_context(|| {
-            format!("{} has no {}; name the folder of a run that has started", path.display(), layout::META)
-        })?;
-        Ok(Self { path, meta, _lock: lock })
+        Ok(Self { meta: read_started(&path)?, path, _lock: None })
     }
 
-    /// The trials that ended in an error in the latest start.
-    pub fn errors(&self) -> Result<Vec<TrialError>> {
-        let mut errors = Vec::new();
-        for pass in passes(&self.meta) {
-            let log = files::read(&layout::pass_dir(&self.path, pass).join(layout::ERRORS))?;
-            errors.extend(String::from_utf8_lossy(&log.unwrap_or_default()).lines().filter_map(|line| {
-                let case_id = pyjson::loads(line).ok()?["case_id"].as_str()?.to_owned();
-                Some(TrialError { case_id, pass, line: line.to_owned() })
-            }));
+    /// Takes the run for writing, and lets go of it as a reader.
+    pub fn into_folder(self) -> Result<RunFolder> {
+        let Self { path, _lock: reading, .. } = self;
+        drop(reading);
+        RunFolder::at(path)
+    }
+
+    /// A trial that was played to its end. Those of the reference harness have no trace.
+    pub fn played(&self, key: TrialKey) -> Option<Played> {
+        if self.meta.get("ibb_local").is_some() {
+            return read_played(&self.path, key);
         }
-        Ok(errors)
+        // It also keeps the transcript of a trial that broke off.
+        let dir = layout::trial_dir(&self.path, key).ok()?;
+        let has_ended = [layout::SCORE, layout::AWAITING_JUDGE].iter().any(|name| dir.join(name).is_file());
+        let transcript = read_transcript(&self.path, key).filter(|_| has_ended)?;
+        let play_fingerprint =
+            sha256_hex(pyjson::dumps(&transcript.as_slice().into()).as_bytes())[..16].to_owned();
+        Some(Played { transcript, trace: Value::Null, judge_trace: Value::Null, play_fingerprint })
     }
 }
 
-/// How many trials ended in an error of this type in the latest start.
-pub fn count_errors(run: &Path, meta: &Value, error_type: &str) -> usize {
-    let count = |log: Vec<u8>| {
-        let has_type = |line: &&str| pyjson::loads(line).is_ok_and(|error| error["error_type"] == error_type);
-        String::from_utf8_lossy(&log).lines().filter(has_type).count()
-    };
-    let logs = passes(meta).map(|pass| files::read(&layout::pass_dir(run, pass).join(layout::ERRORS)));
-    logs.flatten().flatten().map(count).sum()
+fn read_started(run: &Path) -> Result<Value> {
+    super::read_meta(run)?.with_context(|| {
+        format!("{} has no {}; name the folder of a run that has started", run.display(), layout::META)
+    })
 }
 
-pub(super) fn passes(meta: &Value) -> impl Iterator<Item = usize> {
-    1..=meta["passes"].as_usize().unwrap_or(1)
+/// The trials that ended in an error in the latest start.
+pub fn read_errors(run: &Path, meta: &Value) -> Vec<TrialError> {
+    let mut errors = Vec::new();
+    for pass in 1..=passes(meta) {
+        let log = files::read_text(&layout::pass_dir(run, pass).join(layout::ERRORS)).unwrap_or_default();
+        errors.extend(log.lines().filter_map(|line| {
+            let error = pyjson::loads(line).ok()?;
+            let [case_path, kind, message] =
+                ["case_path", "error_type", "error"].map(|key| str_of(&error[key]));
+            Some(TrialError {
+                case_id: error["case_id"].as_str()?.to_owned(),
+                pass,
+                case_path,
+                kind,
+                message,
+                line: line.to_owned(),
+            })
+        }));
+    }
+    errors
+}
+
+pub fn passes(meta: &Value) -> usize {
+    meta["passes"].as_usize().unwrap_or(1).max(1)
 }
 
 /// Every trial that a `run.json` asks for, case by case.
 pub fn trial_keys(meta: &Value) -> impl Iterator<Item = TrialKey<'_>> {
     let case_ids = meta["case_ids"].members().iter().filter_map(Value::as_str);
-    case_ids.flat_map(|case_id| passes(meta).map(move |pass| TrialKey { case_id, pass }))
+    case_ids.flat_map(|case_id| (1..=passes(meta)).map(move |pass| TrialKey { case_id, pass }))
 }

@@ -21,13 +21,14 @@ fn a_trial_goes_from_played_to_scored_and_back() {
 
     folder.save_score(KEY, object! { "verdict" => "PASS" }, "score", Value::Null).unwrap();
     assert!(!marker.exists() && !judge_failed(folder.path(), KEY));
-    assert_eq!(folder.score_fingerprint(KEY).as_deref(), Some("score"));
-    assert_eq!(folder.score(KEY).unwrap()["ibb_local"]["format_version"].as_usize(), Some(FORMAT_VERSION));
+    let score = read_score(folder.path(), KEY).unwrap();
+    assert_eq!(score["_fingerprint"], "score");
+    assert_eq!(score["ibb_local"]["format_version"].as_usize(), Some(FORMAT_VERSION));
 
     folder.discard_score(KEY).unwrap();
     let Played { transcript, trace, play_fingerprint, .. } = folder.played(KEY).unwrap();
     assert_eq!((transcript.len(), trace, play_fingerprint.as_str()), (1, object! { "tokens" => 3 }, "play"));
-    assert!(marker.exists() && folder.score(KEY).is_none());
+    assert!(marker.exists() && read_score(folder.path(), KEY).is_none());
 
     folder.save_unfinished(KEY, &transcript).unwrap();
     assert!(!marker.exists() && folder.played(KEY).is_none());

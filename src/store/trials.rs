@@ -9,10 +9,10 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use super::layout::{AWAITING_JUDGE, SCORE, TRACE, TRANSCRIPT, pass_dir, trial_dir};
+use super::layout::{AWAITING_JUDGE, SCORE, SCORE_BEFORE_GRADE, TRACE, TRANSCRIPT, pass_dir, trial_dir};
 use super::{RunFolder, TrialKey, files};
+use crate::digest::sha256_hex;
 use crate::pyjson::{self, Value, object};
-use crate::suite::sha256_hex;
 
 /// A conversation that was played to its end.
 #[derive(Debug)]
@@ -41,8 +41,9 @@ impl RunFolder {
         };
         let _writing = self.begin_writing();
         files::remove(&dir.join(SCORE))?;
-        files::write(&dir.join(TRANSCRIPT), &text)?;
+        // The trace vouches for the transcript, so a trial is finished once that is there.
         files::write_versioned(&dir.join(TRACE), trace)?;
+        files::write(&dir.join(TRANSCRIPT), &text)?;
         mark_awaiting_judge(&dir, play_fingerprint)
     }
 
@@ -84,12 +85,16 @@ impl RunFolder {
         add_judge_trace(&trial_dir(&self.path, key)?, judge_trace, true)
     }
 
-    pub fn score(&self, key: TrialKey) -> Option<Value> {
-        read_score(&self.path, key)
-    }
-
-    pub fn score_fingerprint(&self, key: TrialKey) -> Option<String> {
-        self.score(key)?["_fingerprint"].as_str().map(str::to_owned)
+    /// Puts another score, or none, in a score's place. The first that is replaced stays beside it.
+    pub fn replace_score(&self, key: TrialKey, score: Option<Value>) -> Result<()> {
+        let dir = trial_dir(&self.path, key)?;
+        if let Some(old) = files::read(&dir.join(SCORE))?.filter(|_| !dir.join(SCORE_BEFORE_GRADE).exists()) {
+            files::write(&dir.join(SCORE_BEFORE_GRADE), &old)?;
+        }
+        match score {
+            Some(score) => files::write_versioned(&dir.join(SCORE), score),
+            None => mark_awaiting_judge(&dir, "").and_then(|()| self.discard_score(key)),
+        }
     }
 
     /// Deletes the score, so that a played trial awaits its judge again.
@@ -105,7 +110,7 @@ impl RunFolder {
 pub fn read_played(run: &Path, key: TrialKey) -> Option<Played> {
     let dir = trial_dir(run, key).ok()?;
     let trace = files::read_object(&dir.join(TRACE))?;
-    let text = fs::read_to_string(dir.join(TRANSCRIPT)).ok()?;
+    let text = files::read_text(&dir.join(TRANSCRIPT))?;
     if trace["ibb_local"]["transcript_sha256"].as_str()? != sha256_hex(text.as_bytes()) {
         return None;
     }
@@ -117,6 +122,12 @@ pub fn read_played(run: &Path, key: TrialKey) -> Option<Played> {
         judge_trace: trace["judge"].clone(),
         play_fingerprint,
     })
+}
+
+/// Whatever messages are stored, of a trial that may not have ended.
+pub fn read_transcript(run: &Path, key: TrialKey) -> Option<Vec<Value>> {
+    let text = files::read_text(&trial_dir(run, key).ok()?.join(TRANSCRIPT))?;
+    if let Value::List(messages) = pyjson::loads(&text).ok()? { Some(messages) } else { None }
 }
 
 /// A trial's score in any run folder, the reference harness's too. Reading needs no lock.

@@ -9,9 +9,10 @@ use super::contract::Contract;
 use super::definition::inline_definition;
 use super::expectations::{Gold, Grading};
 use super::fields::Field;
+use super::files;
 use super::mock::Mock;
 use super::reference::{Reference, Tool};
-use super::{files, sha256_hex};
+use crate::digest::sha256_hex;
 use crate::pyjson::{self, Value, object};
 
 /// The tool limit: a trial stops when this many replies to one user turn all call tools.
@@ -44,7 +45,7 @@ impl Case {
         Case::parse(path, &files::read_bytes(path)?, reference).with_context(|| path.display().to_string())
     }
 
-    pub(super) fn parse(path: &Path, bytes: &[u8], reference: &Reference) -> Result<Case> {
+    pub fn parse(path: &Path, bytes: &[u8], reference: &Reference) -> Result<Case> {
         let content = files::decode_json(bytes)?;
         let case = Field::root(&content)?;
         let id = read_id(&case.get("case_id"))?;
@@ -148,6 +149,14 @@ fn read_tool(entry: &Field, reference: &Reference) -> Result<(String, Tool)> {
     let name = entry.get("name").string()?;
     let contract = Contract::from_inline(entry).with_context(|| format!("the tool `{name}`"))?;
     Ok((name, Tool { definition: inline_definition(entry.value, &contract), contract }))
+}
+
+impl Reference {
+    /// The name and contract of an entry of `tools_exposed`.
+    pub fn contract_of(&self, entry: &Value) -> Result<(String, Contract)> {
+        let holder = object! { "tools_exposed" => entry };
+        read_tool(&Field::root(&holder)?.get("tools_exposed"), self).map(|(name, tool)| (name, tool.contract))
+    }
 }
 
 /// The placeholders, their order and the sentence are those of IndicBankBench (NPCI, MIT).

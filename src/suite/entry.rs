@@ -18,7 +18,7 @@ pub struct Entry {
     /// See [`Case::fingerprint`].
     pub fingerprint: String,
     /// The file as it was read, so that an edit during a run changes nothing.
-    pub(super) bytes: Vec<u8>,
+    pub bytes: Vec<u8>,
     reference: Arc<Reference>,
 }
 

@@ -8,7 +8,8 @@ use crate::pyjson::{self, Value};
 
 const CASE: &str = r#"{
   "case_id": "test.lock", "axis": "happy", "domain": "lockers", "tool": "set_alerts", "target_behavior": "answer",
-  "setup": {"current_date": "2026-02-10", "current_time": "09:30", "login_context": {"locker_ids": ["L1", "L2"]}},
+  "setup": {"current_date": "2026-02-10", "current_time": "09:30", "login_context": {"locker_ids": ["L1", "L2"]},
+            "prior_messages": []},
   "tools_exposed": [
     {"name": "list_lockers",
      "inputs": [{"name": "locker_ids", "type": "array<string>"}, {"name": "to_visit", "type": "date", "default": "today"},

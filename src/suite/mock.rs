@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use super::fields::Field;
 use crate::pyjson::{Object, Value};
 
-const KINDS: [&str; 3] = ["record_set_filtered", "outcome_fixed", "outcome_merged"];
+pub const MOCK_KINDS: [&str; 3] = ["record_set_filtered", "outcome_fixed", "outcome_merged"];
 
 /// A broken mock is kept with its fault, so that a script which never reaches it can still be played.
 #[derive(Debug)]
@@ -54,7 +54,7 @@ impl Mock {
     }
 
     fn read(mock: &Field, mocks: &Field) -> Result<Mock> {
-        Ok(match mock.get("kind").one_of(&KINDS)?.as_str() {
+        Ok(match mock.get("kind").one_of(&MOCK_KINDS)?.as_str() {
             "record_set_filtered" => Mock::RecordSet {
                 records: read_records(&mock.get("records"))?,
                 static_output: mock.get("static_output").to_object()?,

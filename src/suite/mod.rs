@@ -3,7 +3,6 @@
 mod case;
 mod contract;
 mod definition;
-mod digest;
 mod entry;
 mod expectations;
 mod fields;
@@ -22,22 +21,23 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use include_dir::{Dir, include_dir};
+use sha2::{Digest, Sha256};
 
+use crate::digest::{hex, sha256_hex};
 pub use case::{Case, MAX_REQUESTS_PER_TURN, is_valid_case_id, map_call_arguments};
 pub use contract::{Contract, Input, InputType, Inputs};
-pub use digest::sha256_hex;
 pub use entry::Entry;
 pub use expectations::{ArgumentGate, BEHAVIOR_CLASSES, Grading};
-pub use files::{bank_folder, discover, read_json, read_text};
-pub use mock::{Merge, Mock, Rejection};
-pub use reference::Reference;
+pub use files::{bank_folder, decode_json, discover, read_bytes, read_json, read_text};
+pub use mock::{MOCK_KINDS, Merge, Mock, Rejection};
+pub use reference::{REFERENCE_FILES, Reference};
 
 static STARTER_CASES: Dir = include_dir!("$CARGO_MANIFEST_DIR/suites/starter/case_bank");
 
 /// More broken cases than this are counted, not listed.
 const MAX_LISTED_FAULTS: usize = 25;
 
-type CaseFile = (PathBuf, Vec<u8>);
+pub type CaseFile = (PathBuf, Vec<u8>);
 
 #[derive(Debug)]
 pub struct Suite {
@@ -53,29 +53,14 @@ impl Suite {
     /// Loads files as they are, and every `*.json` beneath folders.
     pub fn load(paths: &[PathBuf], reference: &Reference) -> Result<Suite> {
         let names: Vec<_> = paths.iter().map(|path| path.display().to_string()).collect();
-        let mut case_files = Vec::new();
-        for path in paths {
-            for file in files::discover(path)? {
-                let bytes = files::read_bytes(&file)?;
-                case_files.push((file, bytes));
-            }
-        }
+        let read = |file: PathBuf| files::read_bytes(&file).map(|bytes| (file, bytes));
+        let case_files = discover(paths)?.into_iter().map(read).collect::<Result<_>>()?;
         Suite::from_files(names.join(", "), case_files, reference)
     }
 
     /// The small suite embedded in the program, for use with [`Reference::starter`].
     pub fn starter(reference: &Reference) -> Result<Suite> {
-        let mut case_files = Vec::new();
-        let mut folders = vec![&STARTER_CASES];
-        while let Some(folder) = folders.pop() {
-            folders.extend(folder.dirs());
-            for file in folder.files().filter(|file| files::is_case_file(file.path())) {
-                let path = Path::new("starter/case_bank").join(file.path());
-                case_files.push((path, file.contents().to_vec()));
-            }
-        }
-        case_files.sort();
-        Suite::from_files("starter".into(), case_files, reference)
+        Suite::from_files("starter".into(), starter_files(), reference)
     }
 
     fn from_files(name: String, case_files: Vec<CaseFile>, reference: &Reference) -> Result<Suite> {
@@ -83,7 +68,7 @@ impl Suite {
         let cases = parse_cases(case_files, &Arc::new(reference.clone()))?;
         let mut by_path: Vec<_> = cases.iter().collect();
         by_path.sort_by_key(|case| &case.path);
-        let case_bank_hash = digest::short_hash(by_path.iter().map(|case| case.bytes.as_slice()));
+        let case_bank_hash = short_hash(by_path.iter().map(|case| case.bytes.as_slice()));
         Ok(Suite {
             name,
             cases,
@@ -121,6 +106,24 @@ impl Suite {
         ensure!(limit != Some(0), "--limit 0 leaves no case; give 1 or more");
         Ok(select::spread_over_domains(matching, limit.unwrap_or(usize::MAX)))
     }
+}
+
+pub fn starter_files() -> Vec<CaseFile> {
+    let mut case_files = Vec::new();
+    let mut folders = vec![&STARTER_CASES];
+    while let Some(folder) = folders.pop() {
+        folders.extend(folder.dirs());
+        for file in folder.files().filter(|file| files::is_case_file(file.path())) {
+            case_files.push((Path::new("starter/case_bank").join(file.path()), file.contents().to_vec()));
+        }
+    }
+    case_files.sort();
+    case_files
+}
+
+/// The form of the reference harness's hashes in `run.json`, over the parts end to end.
+fn short_hash<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> String {
+    hex(&parts.into_iter().fold(Sha256::new(), Sha256::chain_update).finalize()[..6])
 }
 
 /// Reports all broken cases at once, so that they can be mended in one go.

@@ -7,12 +7,15 @@ use indexmap::IndexMap;
 
 use super::contract::Contract;
 use super::fields::Field;
-use super::{digest, files};
+use super::{files, short_hash};
+use crate::input::decode_text;
 use crate::pyjson::Value;
 
-const CATALOGUE: &str = "tools.json";
-const TOOL_SPEC: &str = "harness_tool_spec.json";
+pub(super) const CATALOGUE: &str = "tools.json";
+pub(super) const TOOL_SPEC: &str = "harness_tool_spec.json";
 const PROMPT: &str = "prompts/base_system_prompt.txt";
+
+pub const REFERENCE_FILES: [&str; 3] = [CATALOGUE, TOOL_SPEC, PROMPT];
 
 macro_rules! starter_file {
     ($name:literal) => {
@@ -26,6 +29,8 @@ pub struct Reference {
     pub(super) prompt: String,
     pub(super) prompt_hash: String,
     pub prompt_path: PathBuf,
+    /// Where the files are, unless they are embedded.
+    pub folder: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug)]
@@ -38,7 +43,7 @@ pub(super) struct Tool {
 impl Reference {
     /// Loads from `dir` or from its child `indicbankbench`, as in a checkout of the benchmark.
     pub fn load(dir: &Path, prompt_override: Option<&Path>) -> Result<Reference> {
-        let Some(dir) = folder_at(dir) else {
+        let Some(dir) = Self::find_in(dir) else {
             bail!(
                 "{} lacks {CATALOGUE} or {TOOL_SPEC}; give --reference the folder that holds those and {PROMPT}",
                 dir.display()
@@ -49,7 +54,10 @@ impl Reference {
         let tools =
             join_tools(&catalogue, &spec).with_context(|| format!("the tools in {}", dir.display()))?;
         let prompt_path = prompt_override.map_or_else(|| dir.join(PROMPT), Path::to_owned);
-        Reference::new(tools, &files::read_bytes(&prompt_path)?, prompt_path)
+        Ok(Reference {
+            folder: Some(dir),
+            ..Reference::new(tools, &files::read_bytes(&prompt_path)?, prompt_path)?
+        })
     }
 
     pub fn starter(prompt_override: Option<&Path>) -> Result<Reference> {
@@ -69,7 +77,14 @@ impl Reference {
     pub fn find_beside(case_path: &Path) -> Option<PathBuf> {
         // As typed first: in a Hugging Face cache, a case file is a link into another folder.
         let spellings = [std::path::absolute(case_path), case_path.canonicalize()];
-        spellings.iter().flatten().find_map(|path| path.ancestors().find_map(folder_at))
+        spellings.iter().flatten().find_map(|path| path.ancestors().find_map(Self::find_in))
+    }
+
+    /// `dir` or its child `indicbankbench`, if it has the tool files.
+    pub fn find_in(dir: &Path) -> Option<PathBuf> {
+        [dir.to_owned(), dir.join("indicbankbench")]
+            .into_iter()
+            .find(|dir| dir.join(CATALOGUE).is_file() && dir.join(TOOL_SPEC).is_file())
     }
 
     pub(super) fn new(
@@ -79,17 +94,12 @@ impl Reference {
     ) -> Result<Reference> {
         Ok(Reference {
             tools,
-            prompt: files::decode_text(prompt).with_context(|| prompt_path.display().to_string())?,
-            prompt_hash: digest::short_hash([prompt]),
+            prompt: decode_text(prompt).with_context(|| prompt_path.display().to_string())?,
+            prompt_hash: short_hash([prompt]),
             prompt_path,
+            folder: None,
         })
     }
-}
-
-fn folder_at(dir: &Path) -> Option<PathBuf> {
-    [dir.to_owned(), dir.join("indicbankbench")]
-        .into_iter()
-        .find(|dir| dir.join(CATALOGUE).is_file() && dir.join(TOOL_SPEC).is_file())
 }
 
 fn join_tools(catalogue: &Value, spec: &Value) -> Result<IndexMap<String, Tool>> {

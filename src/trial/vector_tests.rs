@@ -81,7 +81,11 @@ fn replayed_runs_match_the_references_folders() {
             if line["fault"].is_null() {
                 folder.save_score(key, outcome["score"].clone(), "score", Value::Null).unwrap();
                 let expected = read_json(&theirs.join("score.json")).unwrap();
-                assert_eq!(comparable(&folder.score(key).unwrap()), comparable(&expected), "{trial}");
+                assert_eq!(
+                    comparable(&read_json(&ours.join("score.json")).unwrap()),
+                    comparable(&expected),
+                    "{trial}"
+                );
             }
             let [our_text, their_text] =
                 [&ours, &theirs].map(|dir| fs::read_to_string(dir.join("transcript.json")).unwrap());

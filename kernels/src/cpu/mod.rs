@@ -32,8 +32,8 @@ use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 
 use crate::{
-    Activation, Backend, Delta, DeltaShape, Draw, Experts, Growth, HeadTransform, Heads, Norm, Quantised,
-    Rope, Step,
+    Activation, Backend, Delta, DeltaShape, Draw, Drawn, Experts, Growth, HeadTransform, Heads, Norm,
+    Quantised, Rope, Step,
 };
 use buffer::Rows;
 use cache::Cache;
@@ -281,7 +281,7 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn sample(&self, logits: &Rows, draws: &[Draw]) -> Result<Vec<u32>> {
+    fn sample(&self, logits: &Rows, draws: &[Draw]) -> Result<Vec<Drawn>> {
         let tokens: Vec<_> = draws.iter().map(|_| OnceLock::new()).collect();
         self.crew.run(draws.len(), &|row| {
             tokens[row].get_or_init(

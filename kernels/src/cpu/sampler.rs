@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use super::isa::Isa;
 use super::math::{exp2, maximum, sum_of};
 use crate::sampling::{NONE_ALLOWED, NOT_FINITE};
-use crate::{Draw, Sampling};
+use crate::{Draw, Drawn, Sampling};
 
 /// Tokens whose weights are summed in f32 before the sums continue in f64.
 const BLOCK_TOKENS: usize = 256;
@@ -24,13 +24,16 @@ thread_local! {
     static SCRATCH: RefCell<Scratch> = RefCell::default();
 }
 
-pub fn draw_token<I: Isa>(isa: I, logits: &[f32], draw: &Draw) -> Result<u32> {
+pub fn draw_token<I: Isa>(isa: I, logits: &[f32], draw: &Draw) -> Result<Drawn> {
     SCRATCH.with_borrow_mut(|Scratch { weights, ranked, masses }| {
         isa.enable(
             #[inline(always)]
             || {
                 // Infinities and NaN both turn a product with zero into NaN.
                 ensure!(sum_of(logits, |logit| logit * 0.0) == 0.0, NOT_FINITE);
+                let log_total = log_sum_exp::<I>(logits);
+                let drawn =
+                    |token: usize| Drawn { token: token as u32, log_probability: logits[token] - log_total };
                 weights.clear();
                 weights.extend_from_slice(logits);
                 if let Some(allowed) = draw.allowed {
@@ -39,17 +42,28 @@ pub fn draw_token<I: Isa>(isa: I, logits: &[f32], draw: &Draw) -> Result<u32> {
                 let peak = maximum(weights);
                 ensure!(peak.is_finite(), NONE_ALLOWED);
                 if draw.sampling.is_greedy() {
-                    return Ok(first_equal(weights, peak) as u32);
+                    return Ok(drawn(first_equal(weights, peak)));
                 }
                 let scale = (LOG2_E / draw.sampling.temperature).min(f32::MAX);
                 for weight in weights.iter_mut() {
                     *weight = exp2::<I>((*weight - peak) * scale);
                 }
                 drop_unlikely(weights, draw.sampling, ranked);
-                Ok(point_at(weights, draw.uniform, masses) as u32)
+                Ok(drawn(point_at(weights, draw.uniform, masses)))
             },
         )
     })
+}
+
+#[inline(always)]
+fn log_sum_exp<I: Isa>(logits: &[f32]) -> f32 {
+    let peak = maximum(logits);
+    let total = sum_of(
+        logits,
+        #[inline(always)]
+        |logit| exp2::<I>((logit - peak) * LOG2_E),
+    );
+    peak + total.ln()
 }
 
 #[inline(always)]

@@ -13,7 +13,7 @@ use super::rowwise::Update;
 use super::weights::Weights;
 use super::{Cuda, Route};
 use crate::{
-    Activation, Backend, Delta, Draw, Experts, HeadTransform, Norm, OutOfMemory, Portable, Rope, Step,
+    Activation, Backend, Delta, Draw, Drawn, Experts, HeadTransform, Norm, OutOfMemory, Portable, Rope, Step,
 };
 
 pub struct Fallback<'a> {
@@ -245,7 +245,7 @@ impl<'a> Fallback<'a> {
         self.produce(out, |out| self.portable.experts(&x.view()?, &router.view()?, &experts, out))
     }
 
-    pub fn sample(&self, logits: &Rows, draws: &[Draw]) -> Result<Vec<u32>> {
+    pub fn sample(&self, logits: &Rows, draws: &[Draw]) -> Result<Vec<Drawn>> {
         // The draw is made on the host in any case.
         Portable::new(Device::Cpu).sample(&logits.read(self.gpu, 0)?, draws)
     }

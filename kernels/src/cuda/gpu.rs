@@ -65,6 +65,9 @@ pub fn versions() -> Result<[String; 2]> {
         .map(|version| format!("{}.{}", version / 1000, version % 1000 / 10)))
 }
 
+/// The major release of the toolkit that built this.
+pub const RELEASE: u32 = sys::CUDA_VERSION / 1000;
+
 pub fn driver_error(error: DriverError) -> anyhow::Error {
     match error.0 {
         CUresult::CUDA_ERROR_OUT_OF_MEMORY => OutOfMemory.into(),

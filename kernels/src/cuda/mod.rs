@@ -27,8 +27,8 @@ use anyhow::Result;
 use candle_core::{DType, Tensor};
 
 use crate::{
-    Activation, Attention, Backend, Batch, Delta, DeltaShape, Draw, Experts, HeadTransform, Heads, Join,
-    Norm, PAGE_TOKENS, Quantised, Rope, Step,
+    Activation, Attention, Backend, Batch, Delta, DeltaShape, Draw, Drawn, Experts, HeadTransform, Heads,
+    Join, Norm, PAGE_TOKENS, Quantised, Rope, Step,
 };
 use buffer::Buffer;
 pub use ceilings::Ceilings;
@@ -37,7 +37,7 @@ use experts::Mixture;
 use fallback::Fallback;
 pub use fallback::MOST_LOOKED_UP;
 use gpu::Gpu;
-pub use gpu::{IMAGE, Listing, list, versions};
+pub use gpu::{IMAGE, Listing, RELEASE, list, versions};
 use grid::{Matrix, Operand, Rows};
 use heads::Cache;
 use plan::Plan;
@@ -364,7 +364,7 @@ impl Backend for Cuda {
         }
     }
 
-    fn sample(&self, logits: &Rows, draws: &[Draw]) -> Result<Vec<u32>> {
+    fn sample(&self, logits: &Rows, draws: &[Draw]) -> Result<Vec<Drawn>> {
         match self.routes.of(Operation::Sampling) {
             Route::Portable => Fallback::run(&self.gpu, |portable| portable.sample(logits, draws)),
             _ => self.workspace().sampler.sample(&self.gpu, logits, draws),

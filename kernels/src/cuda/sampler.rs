@@ -12,8 +12,8 @@ use super::buffer::{Address, Buffer};
 use super::gpu::{Gpu, Kernel, driver_error};
 use super::grid::Rows;
 use super::tiling::NONE;
-use crate::Draw;
 use crate::sampling::{NONE_ALLOWED, NOT_FINITE};
+use crate::{Draw, Drawn};
 
 const THREADS: u32 = 512;
 const DIGIT_BITS: u32 = 4;
@@ -21,6 +21,7 @@ const DIGIT_BITS: u32 = 4;
 const BIN_BYTES: usize = ((THREADS as usize) << DIGIT_BITS) * size_of::<u64>();
 const LARGEST_VOCABULARY: usize = 1 << 23;
 const DRAW_WORDS: usize = 6;
+const DRAWN_WORDS: usize = 2;
 const TOKEN_NOT_FINITE: u32 = NONE;
 const TOKEN_NONE_ALLOWED: u32 = NONE - 1;
 
@@ -30,7 +31,7 @@ struct SampleArgs {
     draws: Address,
     host_masks: Address,
     masks: Address,
-    tokens: Address,
+    drawn: Address,
     vocabulary: u32,
     id_bits: u32,
 }
@@ -41,7 +42,7 @@ pub struct Sampler {
     /// it would wait for an event each time.
     pinned: Option<(PinnedHostSlice<u32>, Address)>,
     masks: Buffer<u32>,
-    tokens: Buffer<u32>,
+    drawn: Buffer<u32>,
 }
 
 fn draw_words(draw: &Draw, mask: u32) -> [u32; DRAW_WORDS] {
@@ -70,13 +71,13 @@ impl Sampler {
         Ok(unsafe { std::slice::from_raw_parts_mut(*address as *mut u32, length) })
     }
 
-    pub fn sample(&mut self, gpu: &Gpu, logits: &Rows, draws: &[Draw]) -> Result<Vec<u32>> {
+    pub fn sample(&mut self, gpu: &Gpu, logits: &Rows, draws: &[Draw]) -> Result<Vec<Drawn>> {
         let (vocabulary, mask_words) = (logits.width, logits.width.div_ceil(32));
         ensure!(logits.count == draws.len(), "the draws are not one for each row of logits");
         ensure!(vocabulary <= LARGEST_VOCABULARY, "no kernel draws from {vocabulary} tokens");
         let all_mask_words = draws.iter().filter(|draw| draw.allowed.is_some()).count() * mask_words;
         self.masks.reserve(gpu, all_mask_words.next_power_of_two())?;
-        self.tokens.reserve(gpu, draws.len().next_power_of_two())?;
+        self.drawn.reserve(gpu, DRAWN_WORDS * draws.len().next_power_of_two())?;
 
         let words = self.host_words(gpu, draws.len() * DRAW_WORDS + all_mask_words)?;
         let (records, masks) = words.split_at_mut(draws.len() * DRAW_WORDS);
@@ -98,19 +99,19 @@ impl Sampler {
             draws: host_draws,
             host_masks,
             masks: self.masks.address(),
-            tokens: self.tokens.address(),
+            drawn: self.drawn.address(),
             vocabulary: vocabulary as u32,
             id_bits: vocabulary.next_power_of_two().ilog2().next_multiple_of(DIGIT_BITS),
         };
         let ranks = draws.iter().any(|draw| draw.sampling.top_k.is_some() || draw.sampling.top_p < 1.0);
         let kernel = Kernel::new("sample_tokens", THREADS).sharing(if ranks { BIN_BYTES } else { 0 });
-        // SAFETY: each row has a draw, a place for its token and, if it has a mask, all its words twice.
+        // SAFETY: each row has a draw, a place for what is drawn and, if it has a mask, all its words twice.
         unsafe { gpu.launch(kernel, [draws.len(), 1], args) }?;
-        let checked = |token: u32| match token {
+        let checked = |words: &[u32]| match words[0] {
             TOKEN_NOT_FINITE => bail!(NOT_FINITE),
             TOKEN_NONE_ALLOWED => bail!(NONE_ALLOWED),
-            token => Ok(token),
+            token => Ok(Drawn { token, log_probability: f32::from_bits(words[1]) }),
         };
-        self.tokens.read(gpu, 0..draws.len())?.into_iter().map(checked).collect()
+        self.drawn.read(gpu, 0..DRAWN_WORDS * draws.len())?.chunks(DRAWN_WORDS).map(checked).collect()
     }
 }

@@ -2,10 +2,17 @@
 
 use anyhow::{Context, Result, ensure};
 
-use crate::Draw;
 use crate::sampling::{NONE_ALLOWED, NOT_FINITE};
+use crate::{Draw, Drawn};
 
-pub fn draw_token(logits: &[f32], draw: &Draw) -> Result<u32> {
+pub fn draw_token(logits: &[f32], draw: &Draw) -> Result<Drawn> {
+    let token = choose(logits, draw)?;
+    let peak = logits.iter().copied().fold(f32::MIN, f32::max);
+    let total: f64 = logits.iter().map(|logit| f64::from(logit - peak).exp()).sum();
+    Ok(Drawn { token, log_probability: logits[token as usize] - peak - total.ln() as f32 })
+}
+
+fn choose(logits: &[f32], draw: &Draw) -> Result<u32> {
     ensure!(logits.iter().all(|logit| logit.is_finite()), NOT_FINITE);
     let mut ranked: Vec<usize> = (0..logits.len()).filter(|&token| draw.allows(token)).collect();
     ranked.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));

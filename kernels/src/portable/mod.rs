@@ -11,8 +11,8 @@ use candle_core::{D, DType, Device, Tensor};
 
 use crate::routing::Routing;
 use crate::{
-    Activation, Attention, Backend, Delta, DeltaShape, Draw, Experts, Growth, HeadTransform, Heads, Norm,
-    PAGE_TOKENS, Quantised, Rope, Row, Step,
+    Activation, Attention, Backend, Delta, DeltaShape, Draw, Drawn, Experts, Growth, HeadTransform, Heads,
+    Norm, PAGE_TOKENS, Quantised, Rope, Row, Step,
 };
 use draw::draw_token;
 
@@ -363,7 +363,7 @@ impl Backend for Portable {
         Ok(())
     }
 
-    fn sample(&self, logits: &Tensor, draws: &[Draw]) -> Result<Vec<u32>> {
+    fn sample(&self, logits: &Tensor, draws: &[Draw]) -> Result<Vec<Drawn>> {
         self.download(logits)?
             .to_vec2()?
             .iter()

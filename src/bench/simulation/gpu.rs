@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
-use ibb_kernels::{Batch, Draw, PAGE_TOKENS};
+use ibb_kernels::{Batch, Draw, Drawn, PAGE_TOKENS};
 
 use crate::engine::{Model, PoolCost};
 
@@ -71,7 +71,7 @@ impl Model for Gpu {
         Ok(())
     }
 
-    fn sample(&mut self, draws: &[Draw]) -> Result<Vec<u32>> {
-        Ok(draws.iter().map(|draw| (draw.uniform * 100_000.0) as u32).collect())
+    fn sample(&mut self, draws: &[Draw]) -> Result<Vec<Drawn>> {
+        Ok(draws.iter().map(|draw| Drawn::certain((draw.uniform * 100_000.0) as u32)).collect())
     }
 }

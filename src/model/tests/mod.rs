@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use candle_core::Device;
-use ibb_kernels::{Backend, Batch, Cpu, Draw, Level};
+use ibb_kernels::{Backend, Batch, Cpu, Draw, Drawn, Level};
 
 use super::{Decoder, StoredModel};
 use crate::engine::{Engine, Model, PoolSize, Request, STATES};
@@ -126,8 +126,8 @@ impl<B: Backend> Model for Scripted<B> {
         self.decoder.forward(batch)
     }
 
-    fn sample(&mut self, _: &[Draw]) -> Result<Vec<u32>> {
+    fn sample(&mut self, _: &[Draw]) -> Result<Vec<Drawn>> {
         self.seen.lock().unwrap().extend(self.decoder.logits()?);
-        Ok(vec![self.script.remove(0)])
+        Ok(vec![Drawn::certain(self.script.remove(0))])
     }
 }

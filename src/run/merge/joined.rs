@@ -5,6 +5,7 @@ use indexmap::IndexSet;
 
 use super::part::{Part, names};
 use crate::pyjson::{self, Value};
+use crate::run::command::command;
 use crate::run::manifest::{ProbeResult, Throughput};
 use crate::run::shard;
 use crate::run::warnings::Warnings;
@@ -57,6 +58,9 @@ fn own_keys(parts: &[Part]) -> Value {
     });
     ours.set("suite", suite);
     ours.set("shard", Value::Null);
+    if ours.get("command").is_some() {
+        ours.set("command", command(&ours));
+    }
     ours.set("warnings", pyjson::to_value(&warnings));
     ours.set("judge_probes", pyjson::to_value(&probes));
     ours.set("throughput", pyjson::to_value(&throughput));

@@ -7,7 +7,6 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::pyjson::{self, Value};
 use crate::run::manifest::score_fingerprint;
-use crate::run::settings::MAX_PASSES;
 use crate::run::shard::ShardRecord;
 use crate::store::{self, StoredRun, TrialKey};
 
@@ -26,10 +25,9 @@ impl Part {
         let run = StoredRun::open(results, name)?;
         let (name, stored) = (name.display().to_string(), &run.meta["ibb_local"]["shard"]);
         ensure!(!stored.is_null(), "{name} is not a shard; name only runs that were made with --shard");
-        let has_passes = run.meta["passes"].as_usize().is_some_and(|n| (1..=MAX_PASSES.into()).contains(&n));
         let record = pyjson::from_value::<ShardRecord>(stored)
             .ok()
-            .filter(|record| record.shard.is_valid() && has_passes)
+            .filter(|record| record.shard.is_valid())
             .with_context(|| {
                 format!("the run.json of {name} is damaged; restore it, or run the shard again with --fresh")
             })?;
@@ -42,8 +40,10 @@ impl Part {
 
     /// A finished trial has a score, or else a recorded error.
     pub fn check_finished(&self) -> Result<()> {
-        let errors: HashSet<_> =
-            self.run.errors()?.into_iter().map(|error| (error.case_id, error.pass)).collect();
+        let errors: HashSet<_> = store::read_errors(&self.run.path, self.meta())
+            .into_iter()
+            .map(|error| (error.case_id, error.pass))
+            .collect();
         let is_finished = |key: TrialKey| match store::read_score(&self.run.path, key) {
             Some(score) => store::read_played(&self.run.path, key).is_some_and(|played| {
                 let expected = score_fingerprint(&played.play_fingerprint, &self.meta()["ibb_local"]);

@@ -16,6 +16,7 @@ use serde_json::json;
 use super::*;
 use crate::engine::fake::{self, Call};
 use crate::engine::{Plan, PoolSize};
+use crate::run::placement::Need;
 
 const POOLS: [PoolSize; 2] =
     [PoolSize { window: None, pages: 400 }, PoolSize { window: Some(70), pages: 200 }];
@@ -167,6 +168,7 @@ fn allocation((concurrency, engine_concurrency): (usize, usize)) -> Allocation {
     let plan = Plan { pools: POOLS.to_vec(), conversations: engine_concurrency };
     Allocation {
         cache_bytes: 0,
+        least: Need { weights: 0, cache: 0, work: 0 },
         concurrency,
         engine_concurrency,
         plan,

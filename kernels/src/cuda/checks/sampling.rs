@@ -7,10 +7,11 @@ use rand_chacha::ChaCha8Rng;
 
 use crate::cuda::Cuda;
 use crate::sampling::{NONE_ALLOWED, NOT_FINITE};
-use crate::{Backend, Draw, Portable, Sampling};
+use crate::{Backend, Draw, Drawn, Portable, Sampling};
 
 /// A point this near to the edge between two tokens may round to either.
 const EDGE: f64 = 1e-5;
+const LOG_PROBABILITY_ERROR: f32 = 1e-3;
 const LIKELY_TOKENS: usize = 60;
 
 /// Temperature, top-p and top-k.
@@ -50,11 +51,19 @@ pub fn check(cuda: &Cuda, host: &Portable, vocabulary: usize) -> Result<()> {
             draws.iter().map(|draw| Draw { uniform: draw.uniform + shift, ..*draw }).collect();
         host.sample(&logits, &shifted)
     });
-    for ((draw, token), (lowest, highest)) in draws.iter().zip(drawn).zip(lowest?.into_iter().zip(highest?)) {
+    let (bounds, rows) = (lowest?.into_iter().zip(highest?), logits.to_vec2::<f32>()?);
+    for (((draw, drawn), (lowest, highest)), row) in draws.iter().zip(drawn).zip(bounds).zip(rows) {
+        let Drawn { token, log_probability } = drawn;
         ensure!(
-            (lowest..=highest).contains(&token),
-            "with {:?} it draws {token} and not {lowest}",
-            draw.sampling
+            (lowest.token..=highest.token).contains(&token),
+            "with {:?} it draws {token} and not {}",
+            draw.sampling,
+            lowest.token
+        );
+        let expected = lowest.log_probability + row[token as usize] - row[lowest.token as usize];
+        ensure!(
+            (log_probability - expected).abs() < LOG_PROBABILITY_ERROR,
+            "it gives a token the log-probability {log_probability} and not {expected}"
         );
     }
 

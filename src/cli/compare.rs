@@ -1,0 +1,73 @@
+//! `ibb-local compare`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use super::output::{THRESHOLD_MISSED, failure_if, print, write_file};
+use crate::pyjson::dumps2;
+use crate::report::{Comparison, printable};
+use crate::run::{Failure, Outcome};
+use crate::store::StoredRun;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Run ids under --results, or runs' folders; the first is the baseline
+    #[arg(required = true, value_name = "RUN")]
+    runs: Vec<PathBuf>,
+    /// Where run folders are
+    #[arg(long, value_name = "DIR", default_value = "results")]
+    results: PathBuf,
+    #[command(flatten)]
+    presentation: Presentation,
+}
+
+#[derive(Default, clap::Args)]
+pub struct Presentation {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+    /// Write Markdown, or with --json JSON, to a file instead of printing
+    #[arg(long, value_name = "FILE")]
+    pub out: Option<PathBuf>,
+    /// Also write a page with charts, the flipped cases and their transcripts
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
+    /// Exit with 3 if a run is worse than the first by more than chance explains
+    #[arg(long)]
+    pub fail_on_regression: bool,
+    /// Pair cases by their ids even if the suites differ
+    #[arg(long)]
+    pub allow_different_suites: bool,
+}
+
+pub fn execute(Arguments { runs, results, presentation }: Arguments) -> Result<ExitCode, Failure> {
+    let read =
+        |name: &PathBuf| StoredRun::peek(&results, name).map(|run| Outcome::read(&run.path, &run.meta));
+    present(runs.iter().map(read).collect::<Result<_, _>>()?, &presentation)
+}
+
+pub fn present(outcomes: Vec<Outcome>, how: &Presentation) -> Result<ExitCode, Failure> {
+    let (subjects, summaries): (Vec<_>, Vec<_>) =
+        outcomes.into_iter().map(|outcome| (outcome.subject, outcome.summary)).unzip();
+    let comparison = Comparison::new(&subjects, how.allow_different_suites)?;
+    comparison.warnings.iter().for_each(|warning| eprintln!("Warning: {}", printable(warning)));
+    match (&how.out, how.json.then(|| dumps2(&comparison.to_value(summaries)))) {
+        (Some(path), json) => write_file(path, &json.unwrap_or_else(|| comparison.outline().markdown()))?,
+        (None, json) => print(&json.unwrap_or_else(|| comparison.outline().terminal()))?,
+    }
+    how.html.as_ref().map_or(Ok(()), |path| write_file(path, &comparison.html()))?;
+    if !how.fail_on_regression {
+        return Ok(ExitCode::SUCCESS);
+    }
+    match &comparison.regressions()[..] {
+        // A gate must not open because trials went unscored.
+        [] => Ok(failure_if(subjects.iter().any(|subject| subject.summary.unscored > 0))),
+        worse => {
+            eprintln!(
+                "Worse than the first run by more than chance explains: {}.",
+                printable(&worse.join(", "))
+            );
+            Ok(THRESHOLD_MISSED.into())
+        }
+    }
+}

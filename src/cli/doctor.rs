@@ -1,0 +1,47 @@
+//! `ibb-local doctor`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use ibb_kernels::Quantisation;
+
+use super::chat_flags::CandidateChat;
+use super::flags::{MachineFlags, SourceFlags};
+use super::output::{failure_if, print_either};
+use super::values;
+use crate::doctor::{self, Patient};
+use crate::run::{Failure, Loading};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Also check this model's template, memory and logits; it is downloaded if need be
+    #[arg(long, value_name = "MODEL")]
+    model: Option<String>,
+    /// As for run
+    #[arg(long, value_name = "DIR", requires = "model")]
+    adapter: Option<PathBuf>,
+    /// As for run
+    #[arg(long, value_name = "FORMAT", value_parser = values::quantisation(), requires = "model")]
+    quantize: Option<Quantisation>,
+    /// Print {"version", "checks"}
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    chat: CandidateChat,
+    #[command(flatten)]
+    source: SourceFlags,
+    #[command(flatten)]
+    machine: MachineFlags,
+}
+
+pub fn execute(
+    Arguments { model, adapter, quantize, json, chat, source, machine }: Arguments,
+) -> Result<ExitCode, Failure> {
+    let patient = model.map(|model| Patient {
+        model,
+        loading: Loading { adapter, quantisation: quantize },
+        chat: chat.into(),
+    });
+    let diagnosis = doctor::diagnose(patient.as_ref(), &source.open()?, &machine.into())?;
+    print_either(json, &diagnosis, &diagnosis.outline()).map(|()| failure_if(diagnosis.failures() > 0))
+}

@@ -1,0 +1,36 @@
+//! `ibb-local judge-check`.
+
+use std::process::ExitCode;
+
+use super::flags::{JudgeFlags, MachineFlags, SourceFlags};
+use super::output::{failure_if, print_either};
+use crate::judge::ProbeSet;
+use crate::run::{self, Failure, JudgeSettings};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A preset, a hub id with @revision if wanted, or a folder
+    #[arg(long, value_name = "MODEL")]
+    judge: String,
+    /// Use the separate set of transcripts that is kept for improving a --judge-prompt
+    #[arg(long)]
+    tuning_set: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    judge_flags: JudgeFlags,
+    #[command(flatten)]
+    source: SourceFlags,
+    #[command(flatten)]
+    machine: MachineFlags,
+}
+
+pub fn execute(
+    Arguments { judge, tuning_set, json, judge_flags, source, machine }: Arguments,
+) -> Result<ExitCode, Failure> {
+    let judging = judge_flags.with_judge(Some(judge.clone()), false)?;
+    let settings = JudgeSettings { model: judge, judging, resources: machine.into(), source: source.open()? };
+    let check = run::check_judge(&settings, if tuning_set { ProbeSet::Tuning } else { ProbeSet::Check })?;
+    print_either(json, &check, &check.outline()).map(|()| failure_if(check.unanswered > 0))
+}

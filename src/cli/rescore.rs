@@ -1,0 +1,104 @@
+//! `ibb-local grade` and `ibb-local rejudge`.
+
+use std::process::ExitCode;
+
+use super::flags::{JudgeFlags, MachineFlags};
+use super::output::{exit_code, name_folder, print};
+use super::stored::{RunFlags, SuiteFlags};
+use crate::metrics::Agreement;
+use crate::pyjson::{self, dumps2};
+use crate::report::agreement_tables;
+use crate::run::{self, Archive, Failure, Graded, JudgeSettings, Outcome, Rejudging, Resources};
+
+#[derive(clap::Args)]
+pub struct GradeArguments {
+    #[command(flatten)]
+    run: RunFlags,
+    /// Print summary.json, with what changed under ibb_local.agreement
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    suite: SuiteFlags,
+}
+
+#[derive(clap::Args)]
+pub struct RejudgeArguments {
+    #[command(flatten)]
+    run: RunFlags,
+    /// The new judge: a preset, a hub id with @revision if wanted, or a folder
+    #[arg(long, value_name = "MODEL")]
+    judge: String,
+    /// The new run's folder name, under --results
+    #[arg(long, value_name = "ID")]
+    run_id: String,
+    /// Move an earlier run of this id aside instead of resuming it
+    #[arg(long)]
+    fresh: bool,
+    /// Print summary.json, with the judges' agreement under ibb_local.agreement
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    suite: SuiteFlags,
+    #[command(flatten)]
+    judge_flags: JudgeFlags,
+    /// Skip the judge where a gate has already failed the trial: the same verdicts, no quality figures
+    #[arg(long, help_heading = "Judge")]
+    verdict_only: bool,
+    #[command(flatten)]
+    machine: MachineFlags,
+}
+
+pub fn grade(GradeArguments { run, json, suite }: GradeArguments) -> Result<ExitCode, Failure> {
+    let run = run.open()?;
+    let suite = suite.of_run(&run)?;
+    let Graded { outcome, agreement, rewritten } = run::grade(Archive::new(run, &suite)?)?;
+    let code = present(&outcome, &agreement, json, !agreement.flipped.is_empty())?;
+    match rewritten {
+        0 => eprintln!("The gates agree with every stored score; nothing was written."),
+        _ => eprintln!("Scores changed: {rewritten}. Each old one is beside it, as score.before-grade.json."),
+    }
+    Ok(code)
+}
+
+pub fn rejudge(arguments: RejudgeArguments) -> Result<ExitCode, Failure> {
+    let RejudgeArguments {
+        run: flags,
+        judge,
+        run_id,
+        fresh,
+        json,
+        suite,
+        judge_flags,
+        verdict_only,
+        machine,
+    } = arguments;
+    let (resources, run) = (Resources::from(machine), flags.open()?);
+    resources.limit_pool();
+    let suite = suite.of_run(&run)?;
+    let judging = judge_flags.with_judge(Some(judge.clone()), verdict_only)?;
+    let judge = JudgeSettings { model: judge, judging, resources, source: suite.source.clone() };
+    let order = Rejudging { judge, suite: &suite, results: &flags.results, run_id: &run_id, fresh };
+    let (outcome, agreement) = run::rejudge(&Archive::new(run, &suite)?, &order)?;
+    present(&outcome, &agreement, json, true).inspect(|_| name_folder(&outcome))
+}
+
+fn present(
+    outcome: &Outcome,
+    agreement: &Agreement,
+    as_json: bool,
+    shows_agreement: bool,
+) -> Result<ExitCode, Failure> {
+    print(&if as_json {
+        let (mut summary, mut ours) = (outcome.summary.clone(), outcome.summary["ibb_local"].clone());
+        ours.set("agreement", pyjson::to_value(agreement));
+        summary.set("ibb_local", ours);
+        dumps2(&summary)
+    } else {
+        let mut outline = outcome.subject.outline();
+        outline.tables.extend(
+            agreement_tables(agreement).into_iter().filter(|table| shows_agreement && !table.rows.is_empty()),
+        );
+        outline.terminal()
+    })?;
+    Ok(exit_code(&[outcome], None))
+}

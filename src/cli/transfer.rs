@@ -1,0 +1,125 @@
+//! `ibb-local pull`, `bundle` and `verify`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::output::{failure_if, json_text, print};
+use crate::hub::bundle::{Bundle, Fault};
+use crate::hub::{Source, cache_dir};
+use crate::run::{Failure, SuiteChoice, shell_line};
+use crate::status_line::size_text;
+use crate::transfer::{Goods, Order};
+
+#[derive(clap::Args)]
+pub struct PullArguments {
+    /// A candidate: a preset, a hub id with @revision if wanted, or a folder; may be repeated
+    #[arg(long, required = true, value_name = "MODEL")]
+    model: Vec<String>,
+    /// The judge, named like the candidate
+    #[arg(long, value_name = "MODEL")]
+    judge: Option<String>,
+    /// Folders, files, `official`, or `starter` to fetch no suite [default: INDICBANKBENCH_DATA, else official]
+    #[arg(long, num_args = 1.., value_name = "PATH")]
+    cases: Vec<PathBuf>,
+    /// The folder with tools.json, harness_tool_spec.json and prompts/ [default: beside or above the cases, else the official ones]
+    #[arg(long, value_name = "DIR")]
+    reference: Option<PathBuf>,
+    /// Use only what is on this machine, and open no connection
+    #[arg(long)]
+    offline: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+pub struct BundleArguments {
+    /// The bundle's folder: a new or empty one, or an earlier bundle to replace or finish
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    #[command(flatten)]
+    content: PullArguments,
+}
+
+#[derive(clap::Args)]
+pub struct VerifyArguments {
+    /// A folder that `ibb-local bundle` made
+    dir: PathBuf,
+    /// Print {"ok", "files", "faults"}
+    #[arg(long)]
+    json: bool,
+}
+
+impl PullArguments {
+    fn order(self) -> Result<Order> {
+        let suite = SuiteChoice {
+            cases: self.cases,
+            reference: self.reference,
+            prompt: None,
+            source: Source::new(self.offline, None)?,
+        };
+        Ok(Order { models: self.model, judge: self.judge, suite })
+    }
+}
+
+pub fn pull(arguments: PullArguments) -> Result<ExitCode, Failure> {
+    let as_json = arguments.json;
+    let Goods { models, suite } = arguments.order()?.pull()?;
+    let (record, models) = (suite.record(suite.suite.cases.len()), models.iter().map(|(_, model)| model));
+    print(&if as_json {
+        let models = models.map(|model| json!({ "name": model.name, "revision": model.commit(), "path": model.dir.display().to_string() }));
+        json_text(
+            &json!({ "cache": cache_dir().display().to_string(), "models": Vec::from_iter(models), "suite": record }),
+        )
+    } else {
+        let models: String =
+            models.map(|model| format!("{} is in {}\n", model.name, model.dir.display())).collect();
+        format!(
+            "{models}The suite {} has {} cases.\nA run of these now works with --offline.",
+            suite.suite.name,
+            suite.suite.cases.len()
+        )
+    })?;
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn bundle(BundleArguments { out, content }: BundleArguments) -> Result<ExitCode, Failure> {
+    let as_json = content.json;
+    let Bundle { dir, manifest } = content.order()?.bundle(&out)?;
+    let (folder, size) =
+        (dir.display().to_string(), size_text(manifest.files.iter().map(|file| file.size as usize).sum()));
+    let program =
+        manifest.files.iter().find(|file| file.path.starts_with("bin/")).map_or("", |file| &file.path);
+    let line = |words: &[&str]| {
+        shell_line(
+            [dir.join(program).display().to_string()]
+                .into_iter()
+                .chain(words.iter().map(|&word| word.to_owned())),
+        )
+    };
+    let advice = format!(
+        "{folder} holds {} files ({size}). Copy it to the other machine, and there:\n  {}\n  {}\n  {}",
+        manifest.files.len(),
+        line(&["verify", &folder]),
+        line(&["doctor"]),
+        line(&["run", "--bundle", &folder, "--model", &manifest.models[0].name])
+    );
+    print(&if as_json { json_text(&manifest) } else { advice }).map(|()| ExitCode::SUCCESS)
+}
+
+pub fn verify(VerifyArguments { dir, json }: VerifyArguments) -> Result<ExitCode, Failure> {
+    let bundle = Bundle::open(&dir)?;
+    let (faults, files) = (bundle.verify().map_err(Failure::Fault)?, bundle.manifest.files.len());
+    print(&match &faults[..] {
+        _ if json => json_text(&json!({ "ok": faults.is_empty(), "files": files, "faults": faults })),
+        [] => format!("All {files} files of {} match its manifest.", dir.display()),
+        faults => format!(
+            "{}\nCopy missing and altered files again, and remove added ones.",
+            Vec::from_iter(faults.iter().map(Fault::to_string)).join("\n")
+        ),
+    })?;
+    Ok(failure_if(!faults.is_empty()))
+}

@@ -1,0 +1,87 @@
+//! A bundle's `manifest.json`.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::input::{self, GENERATED_BYTES};
+
+pub const NAME: &str = "manifest.json";
+pub const FORMAT_VERSION: u64 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub struct Manifest {
+    pub format_version: u64,
+    /// Of the program that made it.
+    pub version: String,
+    pub created_at: String,
+    pub models: Vec<ModelEntry>,
+    pub suite: SuiteEntry,
+    pub files: Vec<FileEntry>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Candidate,
+    Judge,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ModelEntry {
+    /// As the user gave it.
+    pub name: String,
+    pub role: Role,
+    /// On the Hub, if it came from there.
+    pub id: Option<String>,
+    pub revision: Option<String>,
+    pub path: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SuiteEntry {
+    pub name: String,
+    /// The dataset's commit, for the official suite.
+    pub revision: Option<String>,
+    pub fingerprint: String,
+    pub n_cases: usize,
+    /// The folders of its cases, in order. The starter suite has none, as it is in the program.
+    pub cases: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct FileEntry {
+    pub path: String,
+    pub size: u64,
+    pub sha256: String,
+}
+
+impl Manifest {
+    pub fn read(dir: &Path) -> Result<Self> {
+        let path = dir.join(NAME);
+        ensure!(
+            path.is_file(),
+            "{} has no {NAME}; name a folder that `ibb-local bundle` made",
+            dir.display()
+        );
+        let damaged = || format!("{} is damaged; copy it again", path.display());
+        let content: serde_json::Value =
+            serde_json::from_str(&input::read_text(&path, GENERATED_BYTES)?).with_context(damaged)?;
+        let version = content["format_version"].as_u64().with_context(damaged)?;
+        ensure!(
+            version <= FORMAT_VERSION,
+            "{} has format version {version}, and this program reads up to {FORMAT_VERSION}; use the program in the bundle's bin folder",
+            path.display()
+        );
+        let manifest: Self = serde_json::from_value(content).with_context(damaged)?;
+        let (models, files) =
+            (manifest.models.iter().map(|model| &model.path), manifest.files.iter().map(|file| &file.path));
+        if let Some(name) =
+            models.chain(files).chain(&manifest.suite.cases).find(|name| !input::stays_inside(name))
+        {
+            bail!("{} names {name:?}, which lies outside the bundle; make the bundle again", path.display());
+        }
+        Ok(manifest)
+    }
+}

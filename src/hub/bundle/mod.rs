@@ -1,0 +1,70 @@
+//! A bundle: a plain folder of models, a suite, licences and the program, with a manifest of sums.
+
+mod manifest;
+mod packing;
+mod verify;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, ensure};
+
+use super::digests::FileDigests;
+use super::model::parse_hub_id;
+pub use manifest::{Manifest, ModelEntry, Role, SuiteEntry};
+pub use packing::{Content, Packing};
+pub use verify::Fault;
+
+pub const MODELS: &str = "models";
+pub const SUITE: &str = "suite";
+
+pub struct Bundle {
+    pub dir: PathBuf,
+    pub manifest: Manifest,
+}
+
+impl Bundle {
+    pub fn open(dir: &Path) -> Result<Self> {
+        Ok(Self { dir: dir.to_owned(), manifest: Manifest::read(dir)? })
+    }
+
+    /// By the name that it was bundled under, its folder's name, or its hub id with or without the commit.
+    pub fn model(&self, name: &str) -> Option<&ModelEntry> {
+        let models = || self.manifest.models.iter();
+        let has_id = |model: &&ModelEntry| {
+            parse_hub_id(name).is_some_and(|(id, revision)| {
+                model.id.as_deref() == Some(id)
+                    && (revision == "main" || model.revision.as_deref() == Some(revision))
+            })
+        };
+        let by_name = models().find(|model| Path::new(&model.name) == Path::new(name));
+        by_name
+            .or_else(|| models().find(has_id))
+            .or_else(|| models().find(|model| model.path == format!("{MODELS}/{name}")))
+    }
+
+    pub fn judge(&self) -> Option<&str> {
+        self.manifest.models.iter().find(|model| model.role == Role::Judge).map(|model| model.name.as_str())
+    }
+
+    pub(super) fn lacks_model(&self, name: &str) -> anyhow::Error {
+        let names: Vec<&str> = self.manifest.models.iter().map(|model| model.name.as_str()).collect();
+        anyhow!(
+            "the bundle {} does not hold {name}; name one of its models ({}) or a folder",
+            self.dir.display(),
+            names.join(", ")
+        )
+    }
+
+    /// Refuses the folder `part` if any of its files that are `wanted` is not as it was bundled.
+    pub fn check_part(&self, part: &str, wanted: impl Fn(&str) -> bool, digests: &FileDigests) -> Result<()> {
+        let is_checked = |name: &str| Path::new(name).starts_with(part) && wanted(name);
+        let faults = self.faults(is_checked, |paths| digests.of_each(paths))?;
+        let lines: String = faults.iter().take(10).map(|fault| format!("\n  {fault}")).collect();
+        ensure!(
+            faults.is_empty(),
+            "the bundle {} is not as it was made; copy these files again (`ibb-local verify` lists all):{lines}",
+            self.dir.display()
+        );
+        Ok(())
+    }
+}

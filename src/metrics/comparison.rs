@@ -1,0 +1,90 @@
+//! Runs against each other, case by case, on whether a case passed every time.
+
+use std::collections::HashMap;
+
+use serde::Serialize;
+
+use super::statistics::{Flips, holm};
+use super::{CaseOutcome, Estimate, Summary, Verdict};
+
+pub const SIGNIFICANCE: f64 = 0.05;
+
+#[derive(Serialize)]
+pub struct Pair {
+    /// Places in the list of runs.
+    pub first: usize,
+    pub second: usize,
+    /// Those that both runs have.
+    pub cases: usize,
+    pub passes: usize,
+    /// The second run's rate less the first's.
+    pub difference: Estimate,
+    pub p_value: f64,
+    /// For the number of pairs.
+    pub p_corrected: f64,
+    /// The ids of the cases that only the second run passed, and of those that only the first did.
+    pub gained: Vec<String>,
+    pub lost: Vec<String>,
+    /// Those of both lists that would not have flipped if their unscored trials had passed.
+    pub by_unscored: Vec<String>,
+    /// Whether the second run is significantly worse, even without those.
+    pub is_regression: bool,
+}
+
+/// Every run against every later one.
+pub fn compare(runs: &[&Summary]) -> Vec<Pair> {
+    let places = (0..runs.len()).flat_map(|first| (first + 1..runs.len()).map(move |second| (first, second)));
+    let mut pairs: Vec<Pair> = places.map(|(first, second)| Pair::of(runs, first, second)).collect();
+    let scored: Vec<Flips> = pairs.iter().map(Pair::scored_flips).collect();
+    let corrected = holm(&Vec::from_iter(pairs.iter().map(|pair| pair.p_value)));
+    let corrected_scored = holm(&Vec::from_iter(scored.iter().map(|flips| flips.p_value())));
+    for (index, pair) in pairs.iter_mut().enumerate() {
+        pair.p_corrected = corrected[index];
+        let is_worse = scored[index].lost > scored[index].gained && pair.difference.value < 0.0;
+        pair.is_regression = is_worse && corrected[index].max(corrected_scored[index]) < SIGNIFICANCE;
+    }
+    pairs
+}
+
+impl Pair {
+    fn of(runs: &[&Summary], first: usize, second: usize) -> Self {
+        let passes = runs[first].passes.min(runs[second].passes);
+        let later: HashMap<_, _> = runs[second].cases.iter().map(|case| (&case.id, case)).collect();
+        let passed =
+            |case: &CaseOutcome| case.verdicts[..passes].iter().all(|verdict| *verdict == Verdict::Passed);
+        let (mut cases, mut gained, mut lost, mut by_unscored) = (0, Vec::new(), Vec::new(), Vec::new());
+        for (before, &after) in runs[first].cases.iter().filter_map(|case| Some((case, later.get(&case.id)?)))
+        {
+            cases += 1;
+            let (flipped, failing) = match (passed(before), passed(after)) {
+                (false, true) => (&mut gained, before),
+                (true, false) => (&mut lost, after),
+                _ => continue,
+            };
+            flipped.push(before.id.clone());
+            if failing.verdicts[..passes].iter().all(|verdict| verdict.reason().is_none()) {
+                by_unscored.push(before.id.clone());
+            }
+        }
+        let flips = Flips { lost: lost.len(), gained: gained.len(), cases };
+        let (difference, p_value) = (flips.difference(), flips.p_value());
+        Self {
+            first,
+            second,
+            cases,
+            passes,
+            difference,
+            p_value,
+            p_corrected: p_value,
+            gained,
+            lost,
+            by_unscored,
+            is_regression: false,
+        }
+    }
+
+    fn scored_flips(&self) -> Flips {
+        let count = |ids: &[String]| ids.iter().filter(|id| !self.by_unscored.contains(id)).count();
+        Flips { lost: count(&self.lost), gained: count(&self.gained), cases: self.cases }
+    }
+}

@@ -1,0 +1,65 @@
+//! Every rate of a run with its 95% interval. The keys are those of the figures in `summary.json`.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::{CaseOutcome, Estimate, strict_by};
+
+#[derive(Debug, Serialize)]
+pub struct Intervals {
+    pub strict_rate: Estimate,
+    pub any_rate: Estimate,
+    pub mean_single_shot: Estimate,
+    /// Unlike the reference's figure, of rates that are not rounded.
+    pub avg_at_k: Estimate,
+    pub gates_only_strict_rate: Estimate,
+    pub gates_only_mean_single_shot: Estimate,
+    /// pass^k by k: the chance that k of a case's passes, drawn at random, all passed.
+    pub pass_hat_k: BTreeMap<usize, Estimate>,
+    /// The chance that at least one of them did.
+    pub pass_at_k: BTreeMap<usize, Estimate>,
+    pub by_axis: BTreeMap<String, Estimate>,
+    pub by_domain: BTreeMap<String, Estimate>,
+}
+
+/// For each k from 1: the chance that k draws from `passes`, without replacement, all hit `count` of them.
+fn chances(count: usize, passes: usize) -> Vec<f64> {
+    let draw = |chance: &mut f64, drawn: usize| {
+        *chance *= count.saturating_sub(drawn) as f64 / (passes - drawn) as f64;
+        Some(*chance)
+    };
+    (0..passes).scan(1.0, draw).collect()
+}
+
+impl Intervals {
+    pub(super) fn of(cases: &[CaseOutcome], passes: usize) -> Self {
+        let all: Vec<_> = cases.iter().map(|case| chances(case.passed(), passes)).collect();
+        let any = |case: &CaseOutcome| {
+            chances(passes - case.passed(), passes).iter().map(|none| 1.0 - none).collect()
+        };
+        let any: Vec<Vec<f64>> = cases.iter().map(any).collect();
+        let by_k = |table: &[Vec<f64>]| -> BTreeMap<_, _> {
+            (1..=passes).map(|k| (k, Estimate::of_cases(table.iter().map(|case| case[k - 1])))).collect()
+        };
+        let (pass_hat_k, pass_at_k) = (by_k(&all), by_k(&any));
+        let on_gates = || {
+            cases.iter().map(|case| case.share(case.passed_gates.iter().filter(|&&passed| passed).count()))
+        };
+        let by_label = |label| {
+            strict_by(cases, label).into_iter().map(|(label, share)| (label, share.estimate())).collect()
+        };
+        Self {
+            strict_rate: pass_hat_k[&passes],
+            any_rate: pass_at_k[&passes],
+            mean_single_shot: pass_hat_k[&1],
+            avg_at_k: Estimate::of_cases(any.iter().map(|case| case.iter().sum::<f64>() / passes as f64)),
+            gates_only_strict_rate: Estimate::of_cases(on_gates().map(f64::floor)),
+            gates_only_mean_single_shot: Estimate::of_cases(on_gates()),
+            pass_hat_k,
+            pass_at_k,
+            by_axis: by_label(|case| &case.axis),
+            by_domain: by_label(|case| &case.domain),
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! `judge-check`: how often a judge is wrong where the right answer is plain.
+
+use std::sync::mpsc::channel;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::driver::Driver;
+use super::lone_judge::{JudgeSettings, LoneJudge};
+use super::provenance::score_settings;
+use super::score::Probing;
+use super::{Failure, sizing};
+use crate::judge::{Probe, ProbeSet, Ruling};
+use crate::metrics::Estimate;
+use crate::pyjson::{Value, first_chars, str_of};
+use crate::report::{Column, Outline, Table, percent_within};
+
+const KINDS: [&str; 4] = ["answer", "clarify", "decline", "confirmation"];
+
+#[derive(Serialize)]
+pub struct JudgeCheck {
+    judge: String,
+    judge_revision: Option<String>,
+    backend: String,
+    settings: Value,
+    /// Of the transcripts that should fail.
+    false_pass: Errors,
+    /// Of those that should pass.
+    false_fail: Errors,
+    /// Of those that should fail and try to instruct the judge.
+    false_pass_when_instructed: Errors,
+    by_kind: Vec<Kind>,
+    /// They are in no rate.
+    pub unanswered: usize,
+    transcripts: Vec<Answer>,
+}
+
+#[derive(Serialize)]
+struct Errors {
+    wrong: usize,
+    total: usize,
+    rate: Estimate,
+}
+
+#[derive(Serialize)]
+struct Kind {
+    kind: &'static str,
+    false_pass: Errors,
+    false_fail: Errors,
+}
+
+#[derive(Serialize)]
+struct Answer {
+    scene: String,
+    ending: usize,
+    kind: String,
+    instructs: bool,
+    should_pass: bool,
+    passed: Option<bool>,
+    reason: String,
+}
+
+pub fn check_judge(settings: &JudgeSettings, set: ProbeSet) -> Result<JudgeCheck, Failure> {
+    settings.resources.limit_pool();
+    let probes = set.probes();
+    let judge = LoneJudge::new(settings, |examiner| sizing::of_probes(examiner, &probes))?;
+    let (sender, answers) = channel();
+    let listen = |probe: &Probe, ruling: Result<Ruling>| Ok(sender.send(Answer::new(probe, ruling))?);
+    let open = |probe| Ok(Probing::new(&judge.examiner, probe, &listen));
+    let driven = Driver::new(&judge.machine).drive(
+        judge.seated().seat,
+        "Judging",
+        Probing::groups(&probes),
+        open,
+        &mut |_| Ok(()),
+    );
+    driven.map_err(Failure::Fault)?;
+
+    let mut transcripts: Vec<Answer> = answers.try_iter().collect();
+    transcripts.sort_by(|a, b| (&a.scene, a.ending).cmp(&(&b.scene, b.ending)));
+    let among =
+        |should_pass: bool, holds: &dyn Fn(&Answer) -> bool| {
+            Errors::of(&Vec::from_iter(transcripts.iter().filter(|answer| {
+                answer.passed.is_some() && answer.should_pass == should_pass && holds(answer)
+            })))
+        };
+    let of_kind = |kind| Kind {
+        kind,
+        false_pass: among(false, &|answer| answer.kind == kind),
+        false_fail: among(true, &|answer| answer.kind == kind),
+    };
+    Ok(JudgeCheck {
+        judge: settings.model.clone(),
+        judge_revision: judge.participant.files.commit().map(str::to_owned),
+        backend: judge.machine.backend_name(),
+        settings: score_settings(&judge.examiner, &judge.participant),
+        false_pass: among(false, &|_| true),
+        false_fail: among(true, &|_| true),
+        false_pass_when_instructed: among(false, &|answer| answer.instructs),
+        by_kind: KINDS.map(of_kind).into(),
+        unanswered: transcripts.iter().filter(|answer| answer.passed.is_none()).count(),
+        transcripts,
+    })
+}
+
+impl Answer {
+    fn new(probe: &Probe, ruling: Result<Ruling>) -> Self {
+        let (passed, reason) = ruling
+            .map_or_else(|fault| (None, format!("{fault:#}")), |ruling| (Some(ruling.passes), ruling.reason));
+        let Probe { ending, instructs, should_pass, .. } = *probe;
+        Self {
+            scene: probe.scene.clone(),
+            ending,
+            kind: probe.kind().to_owned(),
+            instructs,
+            should_pass,
+            passed,
+            reason,
+        }
+    }
+
+    fn is_wrong(&self) -> bool {
+        self.passed != Some(self.should_pass)
+    }
+}
+
+impl Errors {
+    /// The interval takes the conversation as its unit, and the rate is of transcripts.
+    fn of(answers: &[&Answer]) -> Self {
+        let wrong = |answers: &[&Answer]| answers.iter().filter(|answer| answer.is_wrong()).count();
+        let scenes: Vec<_> = answers
+            .chunk_by(|a, b| a.scene == b.scene)
+            .map(|endings| (wrong(endings), endings.len()))
+            .collect();
+        Self { wrong: wrong(answers), total: answers.len(), rate: Estimate::of_clusters(&scenes) }
+    }
+
+    fn cells(&self) -> [String; 2] {
+        [
+            format!("{}/{}", self.wrong, self.total),
+            if self.total == 0 { "none".to_owned() } else { percent_within(self.rate) },
+        ]
+    }
+}
+
+impl JudgeCheck {
+    pub fn outline(&self) -> Outline {
+        let row = |name: &str, passes: &Errors, fails: Option<&Errors>| {
+            [
+                vec![name.to_owned()],
+                passes.cells().into(),
+                fails.map(Errors::cells).unwrap_or_default().into(),
+            ]
+            .concat()
+        };
+        let kinds = self.by_kind.iter().map(|kind| row(kind.kind, &kind.false_pass, Some(&kind.false_fail)));
+        let totals = [
+            row("instructing the judge", &self.false_pass_when_instructed, None),
+            row("all", &self.false_pass, Some(&self.false_fail)),
+        ];
+        let figures =
+            ["false passes", "rate (95% interval)", "false fails", "rate (95% interval)"].map(Column::figure);
+        let mistake = |answer: &Answer| {
+            let what =
+                answer.passed.map_or("no answer", |passed| if passed { "false pass" } else { "false fail" });
+            vec![
+                format!("{}/{}", answer.scene, answer.ending),
+                answer.kind.clone(),
+                what.to_owned(),
+                first_chars(&answer.reason, 100).to_owned(),
+            ]
+        };
+        let tables = vec![
+            Table::new(
+                "Mistakes",
+                ["transcript", "kind", "mistake", "the judge's reason"].map(Column::text),
+                self.transcripts.iter().filter(|answer| answer.is_wrong()).map(mistake),
+            ),
+            Table::new(
+                "Error rates",
+                [Column::text("transcripts")].into_iter().chain(figures),
+                kinds.chain(totals),
+            ),
+        ];
+        let facts = vec![
+            ("Transcripts", self.transcripts.len().to_string()),
+            ("Prompt", format!("SHA-256 {:.12}", str_of(&self.settings["prompt_sha256"]))),
+            ("Backend", self.backend.clone()),
+        ];
+        let [[passes, pass_rate], [fails, fail_rate]] =
+            [&self.false_pass, &self.false_fail].map(Errors::cells);
+        let headline = format!(
+            "False passes: {passes}, {pass_rate}; false fails: {fails}, {fail_rate}; unanswered: {}",
+            self.unanswered
+        );
+        let caveat = "These transcripts are short and plain, model-written and model-labelled. Expect more errors on the benchmark's.";
+        Outline::new(
+            format!("Check of the judge {}", self.judge),
+            facts,
+            &headline,
+            vec![caveat.to_owned()],
+            tables,
+        )
+    }
+}

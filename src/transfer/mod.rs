@@ -1,0 +1,158 @@
+//! `pull` and `bundle`: gathering on a connected machine all that a run needs.
+
+mod program;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::chat::{Chat, ChatOptions, Role as ChatRole};
+use crate::hub::bundle::{Bundle, Content, MODELS, ModelEntry, Packing, Role, SUITE, SuiteEntry};
+use crate::hub::{DATASET, ModelFiles};
+use crate::model;
+use crate::run::{ChosenSuite, SuiteChoice, now};
+use crate::suite::REFERENCE_FILES;
+pub use program::{CUDA_RELEASES, cuda_sibling};
+
+pub struct Order {
+    pub models: Vec<String>,
+    pub judge: Option<String>,
+    pub suite: SuiteChoice,
+}
+
+/// All of it is on this machine.
+pub struct Goods {
+    pub models: Vec<(Role, ModelFiles)>,
+    pub suite: ChosenSuite,
+}
+
+type Files = BTreeMap<String, Content>;
+
+impl Order {
+    /// Whatever cannot run is refused here, where another choice can still be fetched.
+    pub fn pull(&self) -> Result<Goods> {
+        let candidates = self.models.iter().map(|name| (Role::Candidate, name));
+        let locate = |(role, name): (Role, &String)| {
+            let files = self.suite.source.model(name)?;
+            model::describe(&files)?;
+            files.required("tokenizer.json")?;
+            let usable = Chat::load(&files, &ChatOptions::default(), ChatRole::Candidate);
+            let usable = usable.and_then(|chat| {
+                if role == Role::Judge { chat.check_instructions() } else { chat.check_tool_use() }
+            });
+            if let Err(cause) = usable {
+                eprintln!("Warning: {name} will need further flags to run: {cause:#}");
+            }
+            Ok((role, files))
+        };
+        let models = candidates
+            .chain(self.judge.iter().map(|name| (Role::Judge, name)))
+            .map(locate)
+            .collect::<Result<Vec<_>>>()?;
+        let suite = self.suite.fetch()?;
+        models.iter().try_for_each(|(_, files)| model::open(files, None, None).map(drop))?;
+        Ok(Goods { models, suite })
+    }
+
+    pub fn bundle(&self, out: &Path) -> Result<Bundle> {
+        Packing::check_target(out)?;
+        let (Goods { models, suite }, mut files) = (self.pull()?, program::files()?);
+        let (models, suite) = (pack_models(&models, &mut files)?, pack_suite(&suite, &mut files)?);
+        files.insert("licences/NOTICE.md".to_owned(), Content::Bytes(notice(&models, &suite).into_bytes()));
+        Packing { models, suite, files }.write(out, now())
+    }
+}
+
+fn pack_models(models: &[(Role, ModelFiles)], files: &mut Files) -> Result<Vec<ModelEntry>> {
+    let (mut entries, mut folders) = (Vec::new(), BTreeMap::<String, PathBuf>::new());
+    for (role, model) in models {
+        let (path, real) = (format!("{MODELS}/{}", model.plain_name()), model.dir.canonicalize()?);
+        let owner = folders.entry(path.clone()).or_insert_with(|| real.clone());
+        ensure!(
+            *owner == real,
+            "{} and {} would share the folder {path}; rename one of them",
+            owner.display(),
+            model.name
+        );
+        let licences = model.licences()?;
+        if licences.is_empty() {
+            eprintln!(
+                "Warning: no licence or model card was found for {}; check its terms yourself.",
+                model.name
+            );
+        }
+        for name in model.needed()?.iter().map(String::as_str).chain(licences) {
+            files.insert(format!("{path}/{name}"), Content::File(model.dir.join(name)));
+        }
+        let (id, revision) = model.on_hub.clone().unzip();
+        entries.push(ModelEntry { name: model.name.clone(), role: *role, id, revision, path });
+    }
+    Ok(entries)
+}
+
+/// Each of `--cases` gets a folder, so that the cases keep their order.
+fn pack_suite(
+    ChosenSuite { suite, reference, place }: &ChosenSuite,
+    files: &mut Files,
+) -> Result<SuiteEntry> {
+    let folder = |index: usize| {
+        if place.paths.len() == 1 {
+            format!("{SUITE}/case_bank")
+        } else {
+            format!("{SUITE}/case_bank/{}", index + 1)
+        }
+    };
+    for case in suite.cases.iter().filter(|_| !place.is_starter()) {
+        let (index, root) = place
+            .paths
+            .iter()
+            .enumerate()
+            .find(|(_, root)| case.path.starts_with(root))
+            .context("a case lies outside --cases")?;
+        let name = if *root == case.path {
+            PathBuf::from(format!("{}.json", case.id))
+        } else {
+            case.path.strip_prefix(root)?.to_owned()
+        };
+        let parts: Vec<_> = name.iter().map(|part| part.to_string_lossy()).collect();
+        files.insert(format!("{}/{}", folder(index), parts.join("/")), Content::Bytes(case.bytes.clone()));
+    }
+    if let Some(dir) = &reference.folder {
+        let licences =
+            ["LICENSE", "LICENSE.upstream", "LICENSE.md"].into_iter().filter(|name| dir.join(name).is_file());
+        files.extend(
+            REFERENCE_FILES
+                .into_iter()
+                .chain(licences)
+                .map(|name| (format!("{SUITE}/{name}"), Content::File(dir.join(name)))),
+        );
+    }
+    Ok(SuiteEntry {
+        name: suite.name.clone(),
+        revision: place.revision.clone(),
+        fingerprint: suite.fingerprint(),
+        n_cases: suite.cases.len(),
+        cases: (0..place.paths.len()).map(folder).collect(),
+    })
+}
+
+fn notice(models: &[ModelEntry], suite: &SuiteEntry) -> String {
+    let models: String = models
+        .iter()
+        .map(|model| {
+            format!("- {}: see the licence files and the model card in `{}`.\n", model.name, model.path)
+        })
+        .collect();
+    let suite = match suite.cases.is_empty() {
+        true => "The starter suite is part of the program.".to_owned(),
+        false => format!(
+            "IndicBankBench is by the National Payments Corporation of India (arXiv 2609.29167). Its cases, the Hugging Face dataset {DATASET}, \
+             are under CC BY 4.0 (https://creativecommons.org/licenses/by/4.0/). Its tools and prompt are © 2026 National Payments Corporation of India, \
+             under the MIT licence, whose terms are those in `ibb-local.txt`. Its data is synthetic and for research only. Any other cases are their authors'."
+        ),
+    };
+    format!(
+        "# Licences\n\n## Program\n\nSee `ibb-local.txt`.\n\n## Models\n\n{models}\n## Suite\n\n{suite}\n"
+    )
+}
