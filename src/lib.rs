@@ -22,6 +22,8 @@ mod metrics;
 mod model;
 mod parallel;
 mod pyjson;
+#[cfg(test)]
+mod readers;
 mod report;
 mod run;
 mod status_line;

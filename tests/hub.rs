@@ -3,81 +3,15 @@
 mod common;
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
-use std::net::{TcpListener, TcpStream};
-use std::path::{Path, PathBuf};
+use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
 
+use common::hub::{COMMIT, Hub, TOKEN, sha256};
 use common::{Ran, Scratch, copy_folder, files_under, in_project};
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 
-const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 const SHORT_RUN: &str = "run --limit 1 --passes 1 --max-tokens 4 --judge-reasoning-tokens 0 --json";
-
-/// The status, the `X-Error-Code` and the body for a path.
-fn answer(root: &Path, path: &str) -> (u16, &'static str, Vec<u8>) {
-    let file =
-        |path: PathBuf| fs::read(path).map_or((404, "EntryNotFound", Vec::new()), |bytes| (200, "", bytes));
-    let found = |value: Value| (200, "", value.to_string().into_bytes());
-    let parts: Vec<&str> = path.split('?').next().unwrap().split('/').skip(1).collect();
-    match parts[..] {
-        ["lab", "tiny", "resolve", "main" | COMMIT, name] | ["microsoft", "phi-4", "resolve", _, name] => {
-            file(root.join("granite").join(name))
-        }
-        ["lab", "tiny", ..] => (404, "RevisionNotFound", Vec::new()),
-        ["lab", "gated", ..] => (401, "GatedRepo", Vec::new()),
-        ["reference", ref rest @ ..] => file(root.join("site").join(rest.join("/"))),
-        ["datasets", "NPCI", "IndicBankBench", "resolve", _, ref rest @ ..] => {
-            file(root.join("site").join(rest.join("/")))
-        }
-        ["api", "datasets", "NPCI", "IndicBankBench", "tree", ..] => {
-            let entry = |file: PathBuf| json!({"type": "file", "oid": COMMIT, "size": file.metadata().unwrap().len(), "path": file.strip_prefix(root.join("site")).unwrap()});
-            found(files_under(&root.join("site/case_bank")).into_iter().map(entry).collect())
-        }
-        ["api", "datasets", "NPCI", "IndicBankBench", ..] => {
-            found(json!({"id": "NPCI/IndicBankBench", "sha": COMMIT}))
-        }
-        _ => (404, "RepoNotFound", Vec::new()),
-    }
-}
-
-fn serve(root: &Path, mut stream: TcpStream) -> std::io::Result<()> {
-    let head: Vec<String> =
-        BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-    let request: Vec<&str> = head.first().map_or("GET /", String::as_str).split(' ').collect();
-    let (status, error, body) = answer(root, request[1]);
-    let tag: String = Sha256::digest(&body).iter().map(|byte| format!("{byte:02x}")).collect();
-    write!(
-        stream,
-        "HTTP/1.1 {status} -\r\nConnection: close\r\nContent-Length: {}\r\nETag: \"{tag}\"\r\nX-Repo-Commit: {COMMIT}\r\nX-Error-Code: {error}\r\n\r\n",
-        body.len()
-    )?;
-    stream.write_all(if request[0] == "HEAD" { &[] } else { &body })
-}
-
-struct Hub {
-    scratch: Scratch,
-    address: String,
-}
-
-impl Hub {
-    fn start() -> Self {
-        let scratch = Scratch::with_models(&["granite"]);
-        copy_folder(&in_project("suites/starter"), &scratch.path("site"));
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let (address, root) = (format!("http://{}", listener.local_addr().unwrap()), scratch.path(""));
-        std::thread::spawn(move || {
-            listener.incoming().flatten().for_each(|stream| drop(serve(&root, stream)))
-        });
-        Self { scratch, address }
-    }
-
-    fn run(&self, arguments: &str) -> Ran {
-        let mut command = self.scratch.command(arguments);
-        command.env_remove("HF_HUB_OFFLINE").env("HF_ENDPOINT", &self.address).env("NO_PROXY", "127.0.0.1");
-        command.env("IBB_LOCAL_REFERENCE_URL", format!("{}/reference", self.address)).output().unwrap().into()
-    }
-}
+const PULL: &str = "pull --model lab/tiny --cases starter";
 
 #[test]
 fn a_model_and_the_default_suite_are_downloaded_and_then_work_offline() {
@@ -149,4 +83,208 @@ fn the_cache_is_found_by_either_variable_without_a_home() {
         assert_eq!(run(cache).exits(0).stdout, expected);
         run("elsewhere").exits(2).says(hub.scratch.path("elsewhere").to_str().unwrap());
     }
+}
+
+#[test]
+fn pull_fetches_just_what_a_run_needs_into_the_standard_layout() {
+    let hub = Hub::start();
+    ["pytorch_model.bin", "onnx/model.onnx", "README.md"]
+        .iter()
+        .for_each(|name| hub.scratch.write(&format!("granite/{name}"), "not needed"));
+    hub.scratch.write("granite/special_tokens_map.json", "{}");
+    let pulled = hub
+        .run(&format!("{PULL} --judge lab/judge --json"))
+        .exits(0)
+        .says("Downloading lab/tiny: 1/1 files")
+        .json();
+    assert_eq!(pulled["models"][1]["revision"], COMMIT);
+    assert!(
+        hub.state()
+            .requests
+            .iter()
+            .all(|request| !request.path.contains("datasets") && !request.path.contains("reference"))
+    );
+
+    let mut names: Vec<_> = files_under(&hub.cached(""))
+        .iter()
+        .map(|file| file.file_name().unwrap().to_str().unwrap().to_owned())
+        .collect();
+    names.sort();
+    assert_eq!(
+        names.join(" "),
+        "chat_template.jinja config.json generation_config.json model.safetensors special_tokens_map.json tokenizer.json tokenizer_config.json"
+    );
+    assert_eq!(hub.scratch.text("hf-home/hub/models--lab--tiny/refs/main"), COMMIT);
+    let weights = sha256(&fs::read(hub.scratch.path("granite/model.safetensors")).unwrap());
+    // The second is what `git hash-object` gives for `{}`.
+    for (name, blob) in [
+        ("model.safetensors", weights.as_str()),
+        ("special_tokens_map.json", "9e26dfeeb6e641a33dae4961196235bdb965b21b"),
+    ] {
+        assert_eq!(fs::read_link(hub.cached(name)).unwrap().to_str().unwrap(), format!("../../blobs/{blob}"));
+    }
+
+    hub.state().requests.clear();
+    hub.run(PULL).exits(0);
+    assert_eq!(Vec::from_iter(hub.state().requests.iter().map(|request| request.method.clone())), ["HEAD"]);
+    hub.run(&format!("{SHORT_RUN} --offline --cases starter --model lab/tiny --judge lab/judge")).exits(0);
+    assert_eq!(hub.state().requests.len(), 1);
+}
+
+#[test]
+fn the_official_suite_comes_through_paged_listings_and_rate_limits() {
+    let hub = Hub::start();
+    hub.scratch.write_suite_of_799("site");
+    fs::rename(hub.scratch.path("site/case_bank/000.json"), hub.scratch.path("site/case_bank/0 0.JSON"))
+        .unwrap();
+    hub.state().rate_limit = Some(300);
+    let suite =
+        hub.run("pull --model lab/tiny --json").exits(0).says("fewer requests").json()["suite"].take();
+    assert_eq!(
+        (&suite["n_cases"], &suite["scope"], &suite["revision"]),
+        (&json!(799), &json!("official"), &json!(COMMIT))
+    );
+    let count = |holds: fn(&common::hub::Request) -> bool| {
+        hub.state().requests.iter().filter(|request| holds(request)).count()
+    };
+    assert_eq!(count(|request| request.status == 200 && request.path.contains("/case_bank/")), 799);
+    // Each of two windows ends with at most one refusal for each connection.
+    assert!((2..=2 * 8).contains(&count(|request| request.status == 429)));
+    assert_eq!(
+        hub.scratch.run("run --dry-run --json --limit 1 --model lab/tiny").exits(0).json()["suite"]["fingerprint"],
+        suite["fingerprint"]
+    );
+}
+
+#[test]
+fn half_a_suite_is_never_taken_for_the_suite() {
+    let hub = Hub::start();
+    hub.state().listed = Some("case_bank/gone.json");
+    hub.run("pull --model lab/tiny").exits(2).says("gone.json").says("--cases starter");
+    hub.scratch.run("lint official").exits(2).says("not in the cache");
+    hub.state().listed = Some("../../../../outside.json");
+    hub.run("pull --model lab/tiny").exits(2).says("outside its folder");
+    hub.state().listed = None;
+    hub.run("pull --model lab/tiny").exits(0);
+}
+
+#[test]
+fn a_download_resumes_where_it_broke_and_a_wrong_one_is_not_kept() {
+    for ignores_ranges in [false, true] {
+        let hub = Hub::start();
+        hub.state().storage_corrupts = true;
+        hub.run(PULL).exits(2).says("model.safetensors").says("size and hash");
+        let mut state = hub.state();
+        (state.storage_corrupts, state.storage_breaks_at) = (false, Some(50_000));
+        drop(state);
+        let broken = hub.run(PULL).exits(2).says("repeat the command to resume");
+        assert!(!hub.cached("model.safetensors").exists() && !broken.stderr.contains("secret"));
+        hub.scratch
+            .run(&format!("{SHORT_RUN} --cases starter --model lab/tiny"))
+            .exits(2)
+            .says("model.safetensors of lab/tiny is not in the cache");
+
+        let mut state = hub.state();
+        (state.storage_breaks_at, state.storage_ignores_ranges) = (None, ignores_ranges);
+        drop(state);
+        hub.run(PULL).exits(0);
+        assert_eq!(hub.state().requests.last().unwrap().first_byte, 50_000);
+        assert!(
+            fs::read(hub.cached("model.safetensors")).unwrap()
+                == fs::read(hub.scratch.path("granite/model.safetensors")).unwrap()
+        );
+    }
+}
+
+#[test]
+fn the_token_goes_to_the_hub_and_nowhere_else() {
+    let hub = Hub::start();
+    let mut output = String::new();
+    for (arguments, code) in [
+        (&format!("{SHORT_RUN} --model lab/gated")[..], 0),
+        ("bundle --model lab/gated --out out", 0),
+        ("doctor --model lab/absent", 2),
+    ] {
+        let ran = Ran::of(hub.command(arguments).env("HF_TOKEN", format!("{TOKEN}\n"))).exits(code);
+        output += &(ran.stdout + &ran.stderr);
+    }
+    output +=
+        &Ran::of(hub.command(PULL).env("HF_TOKEN", format!("{TOKEN} x"))).exits(2).says("HF_TOKEN").stderr;
+    // The program itself is in the bundle, and never held the token.
+    fs::remove_dir_all(hub.scratch.path("out/bin")).unwrap();
+    let stored =
+        hub.scratch.snapshot("").into_values().map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    assert!(stored.chain([output]).all(|text| !text.contains(TOKEN)));
+    for request in &hub.state().requests {
+        assert_eq!(
+            request.has_token,
+            !request.path.starts_with("/storage") && !request.path.starts_with("/reference"),
+            "{}",
+            request.path
+        );
+    }
+    hub.scratch.write("elsewhere/token", TOKEN);
+    Ran::of(hub.command("pull --cases starter --model lab/gated").env("HF_HOME", "elsewhere")).exits(0);
+}
+
+#[test]
+fn a_copied_cache_works_read_only_and_flattened_and_a_hub_that_never_answers_is_not_waited_for() {
+    let hub = Hub::start();
+    let (scratch, command) = (&hub.scratch, format!("{SHORT_RUN} --cases starter --model lab/tiny --run-id"));
+    hub.run(&format!("{command} connected")).exits(0);
+    // As Python's tools leave it, which note no absent files, and with plain files for its links.
+    for part in ["refs", "snapshots"] {
+        copy_folder(
+            &scratch.path("hf-home/hub/models--lab--tiny").join(part),
+            &scratch.path("copy/models--lab--tiny").join(part),
+        );
+    }
+    scratch.write("copy/models--lab--tiny/refs/main", format!("{COMMIT}\r\n"));
+    let before = scratch.snapshot("copy");
+    before.keys().for_each(|file| fs::set_permissions(file, PermissionsExt::from_mode(0o444)).unwrap());
+
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut unanswered = hub.command(&format!("{command} unanswered"));
+    unanswered
+        .env("HF_HUB_CACHE", "copy")
+        .env("HF_ENDPOINT", format!("http://{}", silent.local_addr().unwrap()));
+    Ran::of(&mut unanswered).exits(0).says("the cached revision 0123456 is used");
+    silent.set_nonblocking(true).unwrap();
+    assert_eq!(silent.incoming().take_while(Result::is_ok).count(), 1);
+    assert!(
+        scratch.results("unanswered") == scratch.results("connected") && scratch.snapshot("copy") == before
+    );
+
+    let offline =
+        || Ran::of(scratch.command(&format!("{command} partial --fresh")).env("HF_HUB_CACHE", "copy"));
+    fs::remove_file(
+        scratch.path(&format!("copy/models--lab--tiny/snapshots/{COMMIT}/generation_config.json")),
+    )
+    .unwrap();
+    offline().says("the cache has no generation_config.json");
+    fs::remove_dir_all(scratch.path("copy/models--lab--tiny/refs")).unwrap();
+    offline().exits(2).says(&format!("lab/tiny@{COMMIT}"));
+    fs::remove_dir_all(scratch.path("hf-home/hub/models--lab--tiny/blobs")).unwrap();
+    scratch.run(&format!("{command} dangling")).exits(2).says("a link to a file that is missing");
+}
+
+#[test]
+fn a_dry_run_counts_tokens_without_weights_and_knows_what_is_done() {
+    let hub = Hub::start();
+    let command = format!("{SHORT_RUN} --cases starter --model lab/tiny");
+    let plan = hub.run(&format!("{command} --dry-run")).exits(0).json();
+    assert!(
+        plan["machine"].is_null()
+            && !hub.cached("model.safetensors").exists()
+            && !hub.scratch.path("results").exists()
+    );
+    let case = hub.run(&command).exits(0).json()["meta"]["case_ids"][0].as_str().unwrap().to_owned();
+    let trace = hub.scratch.json(&format!("results/lab_tiny/cases/pass1/{case}/trace.json"));
+    assert_eq!(plan["tokens"]["candidate"]["to_compute"], trace["candidate"]["calls"][0]["prompt_tokens"]);
+
+    let (before, more) = (hub.scratch.snapshot("results"), command.replace("--passes 1", "--passes 3"));
+    let plan = hub.run(&format!("{more} --dry-run")).exits(0).json();
+    assert_eq!((&plan["trials"], &plan["machine"]["scored"]), (&json!(3), &json!(1)));
+    hub.run(&format!("{more} --dry-run --seed 4")).exits(2).says("seed: was 0, now 4");
+    assert!(hub.scratch.snapshot("results") == before);
 }

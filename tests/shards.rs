@@ -2,9 +2,7 @@
 
 mod common;
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::path::PathBuf;
 
 use common::{Ran, Scratch, copy_folder, files_under, in_project};
 use serde_json::{Value, json};
@@ -23,13 +21,6 @@ fn two_small_shards() -> Scratch {
     let scratch = Scratch::with_models(&["granite", "llama"]);
     play_shards(&scratch, SMALL, 2).into_iter().for_each(|ran| drop(ran.exits(0)));
     scratch
-}
-
-fn snapshot(scratch: &Scratch, folder: &str) -> BTreeMap<PathBuf, Vec<u8>> {
-    files_under(&scratch.path(folder))
-        .into_iter()
-        .map(|file| (file.clone(), fs::read(file).unwrap()))
-        .collect()
 }
 
 /// A summary's text, so that the order of keys counts, without what differs between equal runs.
@@ -65,7 +56,7 @@ fn the_merged_run_equals_the_unsharded_one() {
     fs::rename(scratch.path("results/granite.shard-3-of-3"), scratch.path("copied")).unwrap();
     fs::remove_file(scratch.path("copied/.lock")).unwrap();
     fs::rename(scratch.path("granite"), scratch.path("hidden")).unwrap();
-    let sources = || ["copied", "results/granite.shard-1-of-3"].map(|folder| snapshot(&scratch, folder));
+    let sources = || ["copied", "results/granite.shard-1-of-3"].map(|folder| scratch.snapshot(folder));
     let before = sources();
     let merge = "merge copied granite.shard-1-of-3 results/granite.shard-2-of-3/ --run-id merged";
     let merged = scratch.run(&format!("{merge} --json")).exits(0).json();
@@ -91,17 +82,7 @@ fn the_merged_run_equals_the_unsharded_one() {
 #[test]
 fn shards_of_the_official_suite_are_subsets_and_their_merge_is_not() {
     let scratch = Scratch::with_models(&["granite"]);
-    copy_folder(&in_project("suites/starter"), &scratch.path("suite"));
-    let file = files_under(&scratch.path("suite/case_bank")).into_iter().min().unwrap();
-    let mut case: Value = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
-    fs::remove_dir_all(scratch.path("suite/case_bank")).unwrap();
-    fs::create_dir(scratch.path("suite/case_bank")).unwrap();
-    for index in 0..799 {
-        case["case_id"] = format!("case.{index}").into();
-        case["domain"] = format!("domain{}", index % 6).into();
-        case["axis"] = format!("axis{}", index % 20).into();
-        fs::write(scratch.path(&format!("suite/case_bank/{index}.json")), case.to_string()).unwrap();
-    }
+    scratch.write_suite_of_799("suite");
     // No prompt fits, so that 799 trials cost nothing.
     for ran in play_shards(&scratch, "--cases suite --passes 1 --context 100", 2) {
         assert_eq!(ran.exits(1).json()["ibb_local"]["scope"], "subset");
@@ -145,7 +126,7 @@ fn a_bad_shard_is_refused_before_the_run() {
 fn a_folder_keeps_to_its_shard() {
     let scratch = two_small_shards();
     scratch.run("merge s1 s2 --run-id merged").exits(0);
-    let before = snapshot(&scratch, "results");
+    let before = scratch.snapshot("results");
     for (flags, refusal) in [
         ("--run-id s1 --shard 2/2", "holds shard 1/2, and this is shard 2/2"),
         ("--run-id s1 --shard 1/3", "holds shard 1/2, and this is shard 1/3"),
@@ -154,7 +135,7 @@ fn a_folder_keeps_to_its_shard() {
     ] {
         scratch.run(&format!("{RUN} {SMALL} {flags}")).exits(2).says(refusal).says("--run-id");
     }
-    assert!(snapshot(&scratch, "results") == before);
+    assert!(scratch.snapshot("results") == before);
 }
 
 #[test]
@@ -268,13 +249,13 @@ fn a_merge_replaces_only_an_untouched_merge() {
     merge("--run-id merged").exits(0);
     scratch.run(&format!("{RUN} {SMALL} --run-id merged --judge llama")).exits(0);
 
-    let (before, rejudged) = (snapshot(&scratch, "results"), scratch.results("merged"));
+    let (before, rejudged) = (scratch.snapshot("results"), scratch.results("merged"));
     merge("--run-id whole").exits(2).says("holds another run").says("--fresh");
     merge("--run-id merged").exits(2).says("have changed since").says("--fresh");
     merge("--run-id s2 --fresh").exits(2).says("would change the shard s2");
     merge("--run-id llama --results .").exits(2).says("holds other files");
     merge("--run-id ../up").exits(2).says("not a plain folder name");
-    assert!(snapshot(&scratch, "results") == before);
+    assert!(scratch.snapshot("results") == before);
 
     merge("--run-id merged --fresh").exits(0);
     assert_eq!(

@@ -25,7 +25,7 @@ pub use probes::{Probe, ProbeSet, Ruling};
 const RESOLVER_SEPARATOR: &str = "=== resolver ===";
 
 /// Raise this when the layout or the schemas change, so that stored trials are judged again.
-const LAYOUT_VERSION: u32 = 1;
+const LAYOUT_VERSION: u32 = 2;
 
 /// A system and a user message, and the JSON schema that the answer is decoded under.
 #[derive(Debug)]
@@ -118,7 +118,7 @@ impl Prompts {
         Question {
             system: self.judge_rubric.clone(),
             user: format!(
-                "{}\n\n{}\n\n{}\n\n# Task\nGrade this conversation by the criteria. Repeat the case id, {}, in your JSON object.",
+                "{}\n\n{}\n\n{}\n\n# Task\nGrade this conversation by the criteria. Start gate_reason by quoting what the assistant really said. Repeat the case id, {}, in your JSON object.",
                 render::instructions(transcript),
                 render::criteria(criteria),
                 render::conversation(transcript),

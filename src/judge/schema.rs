@@ -8,15 +8,15 @@ use super::Criteria;
 use super::answer::{GATE_VALUES, SUB_SCORE_VALUES};
 use crate::suite::BEHAVIOR_CLASSES;
 
-const MAX_REASON_CHARS: usize = 240;
-const MAX_RATIONALE_CHARS: usize = 400;
+const MAX_REASON_CHARS: usize = 400;
+const MAX_RATIONALE_CHARS: usize = 240;
 
 pub(super) fn judgement(criteria: &Criteria) -> Value {
     let metrics = criteria.grading.metrics.iter();
     closed_object([
         ("case_id", json!({ "const": criteria.case_id })),
-        ("behavior_class", json!({ "enum": BEHAVIOR_CLASSES })),
         ("gate_reason", text(MAX_REASON_CHARS)),
+        ("behavior_class", json!({ "enum": BEHAVIOR_CLASSES })),
         ("axis_gate", json!({ "enum": GATE_VALUES })),
         (
             "sub_scores",

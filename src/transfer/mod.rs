@@ -60,7 +60,12 @@ impl Order {
         let (Goods { models, suite }, mut files) = (self.pull()?, program::files()?);
         let (models, suite) = (pack_models(&models, &mut files)?, pack_suite(&suite, &mut files)?);
         files.insert("licences/NOTICE.md".to_owned(), Content::Bytes(notice(&models, &suite).into_bytes()));
-        Packing { models, suite, files }.write(out, now())
+        let bundle = Packing { models, suite, files }.write(out, now())?;
+        bundle
+            .strays()?
+            .iter()
+            .for_each(|fault| eprintln!("Warning: {fault}; remove it, or the bundle will be refused."));
+        Ok(bundle)
     }
 }
 

@@ -1,7 +1,11 @@
 //! Drives the real binary in a scratch folder, with no network.
 #![allow(dead_code, reason = "each test file uses its own part")]
 
+pub mod hub;
+pub mod scripted;
+
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
@@ -26,6 +30,9 @@ pub fn copy_folder(from: &Path, to: &Path) {
     }
 }
 
+/// Flags that make a run of a tiny model short.
+pub const BRIEF: &str = "--limit 2 --passes 2 --max-tokens 8 --judge-reasoning-tokens 0";
+
 pub struct Scratch(TempDir);
 
 pub struct Ran {
@@ -42,6 +49,10 @@ impl From<Output> for Ran {
 }
 
 impl Ran {
+    pub fn of(command: &mut Command) -> Self {
+        command.output().unwrap().into()
+    }
+
     #[track_caller]
     pub fn exits(self, code: i32) -> Self {
         assert_eq!(self.code, Some(code), "{}", self.stderr);
@@ -51,6 +62,12 @@ impl Ran {
     #[track_caller]
     pub fn says(self, text: &str) -> Self {
         assert!(self.stderr.contains(text), "{text:?} is not in: {}", self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub fn prints(self, text: &str) -> Self {
+        assert!(self.stdout.contains(text), "{text:?} is not in: {}", self.stdout);
         self
     }
 
@@ -76,7 +93,11 @@ impl Scratch {
 
     /// The arguments are split at spaces.
     pub fn command(&self, arguments: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_ibb-local"));
+        self.command_of(env!("CARGO_BIN_EXE_ibb-local"), arguments)
+    }
+
+    pub fn command_of(&self, program: impl AsRef<OsStr>, arguments: &str) -> Command {
+        let mut command = Command::new(program);
         command.args(arguments.split_whitespace()).current_dir(&self.0);
         command.env("HF_HUB_OFFLINE", "1").env("HF_HOME", self.path("hf-home"));
         for variable in
@@ -93,6 +114,38 @@ impl Scratch {
 
     pub fn json(&self, path: &str) -> Value {
         serde_json::from_slice(&fs::read(self.path(path)).unwrap()).unwrap()
+    }
+
+    pub fn text(&self, path: &str) -> String {
+        fs::read_to_string(self.path(path)).expect(path)
+    }
+
+    pub fn write(&self, path: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(path).parent().unwrap()).unwrap();
+        fs::write(self.path(path), content).unwrap();
+    }
+
+    /// Every file beneath a folder, with its content.
+    pub fn snapshot(&self, folder: &str) -> BTreeMap<PathBuf, Vec<u8>> {
+        files_under(&self.path(folder))
+            .into_iter()
+            .map(|file| (file.clone(), fs::read(file).unwrap()))
+            .collect()
+    }
+
+    /// The starter suite's tools and prompt, with its cases repeated to the official suite's shape.
+    pub fn write_suite_of_799(&self, folder: &str) {
+        copy_folder(&in_project("suites/starter"), &self.path(folder));
+        let mut originals = files_under(&self.path(folder).join("case_bank"));
+        originals.sort();
+        let cases: Vec<Value> =
+            originals.iter().map(|file| serde_json::from_slice(&fs::read(file).unwrap()).unwrap()).collect();
+        fs::remove_dir_all(self.path(folder).join("case_bank")).unwrap();
+        for (index, mut case) in cases.into_iter().cycle().take(799).enumerate() {
+            case["case_id"] = format!("{}.{index}", case["case_id"].as_str().unwrap()).into();
+            case["axis"] = format!("{}_axis", index % 23 % 20).into();
+            self.write(&format!("{folder}/case_bank/{index:03}.json"), case.to_string());
+        }
     }
 
     pub fn edit(&self, path: &str, from: &str, to: &str) {

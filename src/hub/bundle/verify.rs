@@ -33,6 +33,12 @@ impl Bundle {
         self.faults(|_| true, |paths| paths.par_iter().map(|path| file_sha256(path)).collect())
     }
 
+    /// The files that were added. Reads none.
+    pub fn strays(&self) -> Result<Vec<Fault>> {
+        let listed: HashSet<_> = self.manifest.files.iter().map(|file| file.path.as_str()).collect();
+        self.faults(|name| !listed.contains(name), |_| Ok(Vec::new()))
+    }
+
     /// The size of each file by its name, and `None` for what is no plain file. No link is followed.
     pub(super) fn contents(&self) -> Result<BTreeMap<String, Option<u64>>> {
         let tops =

@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::outline::Outline;
-use super::{Comparison, Subject};
+use super::{Comparison, Subject, printable, provenance};
 use crate::metrics::{CaseOutcome, Pair, Verdict};
 use charts::Charts;
 
@@ -36,8 +36,8 @@ impl Comparison<'_> {
         // The page's list of cases shows the flips, for every pair.
         outline.tables.retain(|table| table.columns.last().is_none_or(|column| column.name != "change"));
         for (run, name) in self.runs.iter().zip(&self.names) {
-            outline = outline
-                .with_appendix(&format!("Provenance of {name}"), super::provenance::facts(&run.summary.meta));
+            outline =
+                outline.with_appendix(&format!("Provenance of {name}"), provenance::facts(&run.summary.meta));
         }
         page(&outline, self.runs, &self.names, &self.pairs)
     }
@@ -45,12 +45,12 @@ impl Comparison<'_> {
 
 /// With `<` escaped, no text can end the element or open a comment.
 fn data_element(id: &str, data: &impl Serialize) -> String {
-    let json = serde_json::to_string(data).unwrap_or_default().replace('<', "\\u003c");
+    let json = printable(&serde_json::to_string(data).unwrap_or_default()).replace('<', "\\u003c");
     format!("<script type=\"application/json\" id=\"{id}\">{json}</script>\n")
 }
 
 fn text(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;")
+    printable(text).replace('&', "&amp;").replace('<', "&lt;")
 }
 
 fn page(outline: &Outline, runs: &[Subject], names: &[String], pairs: &[Pair]) -> String {

@@ -1,0 +1,6 @@
+//! Lints, loads and plays any bytes as a case.
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    ibb_local_fuzz::readers::case(bytes);
+});

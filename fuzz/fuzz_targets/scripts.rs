@@ -1,0 +1,6 @@
+//! Plays any bytes as a script.
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    ibb_local_fuzz::readers::script(bytes);
+});
