@@ -64,6 +64,7 @@ pub fn run_folder(bytes: &[u8], scratch: &Path) -> bool {
             judge_probes: None,
             notices: Vec::new(),
             throughput: Vec::new(),
+            agreement: None,
             generated_at: String::new(),
         };
         Subject {

@@ -146,8 +146,14 @@ fn doctor_compares_logits_where_candle_has_the_family_and_names_what_fails() {
         assert!(check(&skipped, "logits").1.contains("does not follow the rope type"));
         scratch.edit(&format!("{model}/config.json"), "rope_scaling", "unused");
     }
-    // candle's Llama and Qwen2 know only heads that divide the hidden size.
-    for model in compared.into_iter().filter(|model| !["llama", "qwen2"].contains(model)) {
+    // candle's Llama and Qwen2 know only heads that divide the hidden size, and its Qwen3 no dense layer among sparse ones.
+    let unloadable = ["llama", "qwen2", "qwen3-moe"];
+    for model in unloadable {
+        let diagnosis = scratch.run(&format!("doctor --json --model {model}")).exits(0).json();
+        let (status, detail) = check(&diagnosis, "logits");
+        assert!(status == "skipped" && detail.contains("cannot load") && !detail.contains('\n'), "{detail}");
+    }
+    for model in compared.into_iter().filter(|model| !unloadable.contains(model)) {
         let diagnosis = scratch.run(&format!("doctor --json --model {model}")).exits(0).json();
         for name in ["instruction sets", "template", "memory", "logits"] {
             assert_eq!(check(&diagnosis, name).0, "ok", "{model}: {:?}", check(&diagnosis, name));

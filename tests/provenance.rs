@@ -31,12 +31,27 @@ fn the_recorded_command_repeats_the_run_from_any_folder() {
         );
     }
     let line = format!(
-        "cd granite && {} --results ../results --run-id second",
+        "cd granite && {} --results ../results",
         command.replacen("ibb-local", env!("CARGO_BIN_EXE_ibb-local"), 1)
     );
     Ran::of(scratch.command_of("sh", "-c").arg(line)).exits(0);
-    assert!(scratch.results("second") == scratch.results("first"));
-    assert_eq!(scratch.json("results/second/run.json")["ibb_local"]["command"], command);
+    let second = command.rsplit_once("--run-id ").unwrap().1;
+    assert!(scratch.results(second) == scratch.results("first"));
+    assert_eq!(scratch.json(&format!("results/{second}/run.json"))["ibb_local"]["command"], command);
+}
+
+#[test]
+fn a_start_that_plays_nothing_does_not_put_its_machine_in_the_record() {
+    let scratch = Scratch::with_models(&["granite"]);
+    let [first, second] =
+        ["", "--backend portable --threads 1"].map(|flags| {
+            scratch
+                .run(&format!("run --model granite --cases starter {BRIEF} {flags} --json"))
+                .exits(0)
+                .json()["meta"]
+                .take()
+        });
+    assert_eq!(first, second);
 }
 
 fn edit_trace(scratch: &Scratch, trial: &Value, edit: impl Fn(&mut Value)) {
@@ -153,7 +168,13 @@ fn rejudging_gives_the_run_that_the_new_judge_would_have_made() {
         .exits(0)
         .prints("Cohen's kappa")
         .prints("where granite judged them");
-    assert!(!again.stderr.contains("Loading"));
+    assert!(
+        !again.stderr.contains("Loading") && scratch.text("results/new/REPORT.md").contains("Cohen's kappa")
+    );
+    assert_eq!(
+        scratch.run("report new --json").exits(0).json()["ibb_local"]["agreement"],
+        summary["ibb_local"]["agreement"]
+    );
     scratch.run(&format!("{rejudge} old --fresh")).exits(2).says("the run itself");
     scratch.run(&format!("{rejudge} direct")).exits(2).says("holds another run");
 }

@@ -102,6 +102,7 @@ fn the_references_transcripts_are_judged_again() {
             && scratch.snapshot("results/vec-b") == before
     );
     scratch.run("compare vec-b again").exits(0).says("judge_model differs");
+    scratch.run("grade again").exits(1).says("nothing was written");
     scratch.run("replay vec-b").exits(2).says("reference harness");
 }
 

@@ -110,7 +110,15 @@ fn thresholds_exit_with_3_and_unscored_trials_stand_beside_each_figure() {
         .run("compare good faulty --fail-on-regression")
         .exits(1)
         .says("24 of 72 trials are unscored")
+        .says("cannot be ruled out")
+        .prints("which unscored trials could explain")
         .prints("through an unscored trial");
+    scratch.run("compare good --fail-on-regression").exits(2).says("needs two runs");
+    scratch.write_run("few", &three_passes(&scratch.scripted_trials(), false)[..2]);
+    scratch
+        .run("compare good few --fail-on-regression")
+        .exits(1)
+        .says("few has only 2 of the first run's 24 cases");
 
     scratch.edit("results/bad/run.json", "0.7", "0.2");
     scratch.run("compare good bad").exits(0).says("temperature differs: 0.7 in good; 0.2 in bad");
@@ -184,6 +192,7 @@ fn grade_applies_a_mended_gate_keeps_the_judges_answers_and_the_old_scores() {
             && scratch.text("results/bad/REPORT.md").contains("has changed since the run: 3")
     );
     grade(0).says("nothing was written");
+    scratch.run("compare good bad").exits(0).says("bad: `grade` has changed 3 scores");
 
     // Without the judge's answer, a trial that no gate fails has no verdict.
     let mut unjudged: Value = serde_json::from_str(&old).unwrap();

@@ -204,7 +204,7 @@ fn overlapping_missing_and_unreadable_shards_are_named() {
     let meta = scratch.json("results/s1/run.json");
     for (pointer, value, refusal) in [
         ("/ibb_local/shard/index", json!(0), "run.json of twin is damaged"),
-        ("/passes", json!(u64::MAX), "run.json of twin is damaged"),
+        ("/passes", json!(u64::MAX), "twin/run.json cannot be read"),
         ("/case_ids", json!([]), "not those that were dealt out"),
         ("/ibb_local/format_version", json!(99), "upgrade ibb-local"),
     ] {

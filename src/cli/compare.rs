@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use anyhow::anyhow;
+
 use super::output::{THRESHOLD_MISSED, failure_if, print, write_file};
 use crate::pyjson::dumps2;
 use crate::report::{Comparison, printable};
@@ -41,6 +43,9 @@ pub struct Presentation {
 }
 
 pub fn execute(Arguments { runs, results, presentation }: Arguments) -> Result<ExitCode, Failure> {
+    if presentation.fail_on_regression && runs.len() < 2 {
+        return Err(anyhow!("--fail-on-regression needs two runs or more; name the baseline first").into());
+    }
     let read =
         |name: &PathBuf| StoredRun::peek(&results, name).map(|run| Outcome::read(&run.path, &run.meta));
     present(runs.iter().map(read).collect::<Result<_, _>>()?, &presentation)
@@ -52,7 +57,9 @@ pub fn present(outcomes: Vec<Outcome>, how: &Presentation) -> Result<ExitCode, F
     let comparison = Comparison::new(&subjects, how.allow_different_suites)?;
     comparison.warnings.iter().for_each(|warning| eprintln!("Warning: {}", printable(warning)));
     match (&how.out, how.json.then(|| dumps2(&comparison.to_value(summaries)))) {
-        (Some(path), json) => write_file(path, &json.unwrap_or_else(|| comparison.outline().markdown()))?,
+        (Some(path), json) => {
+            write_file(path, &json.unwrap_or_else(|| comparison.outline_with_provenance().markdown()))?
+        }
         (None, json) => print(&json.unwrap_or_else(|| comparison.outline().terminal()))?,
     }
     how.html.as_ref().map_or(Ok(()), |path| write_file(path, &comparison.html()))?;
@@ -60,8 +67,14 @@ pub fn present(outcomes: Vec<Outcome>, how: &Presentation) -> Result<ExitCode, F
         return Ok(ExitCode::SUCCESS);
     }
     match &comparison.regressions()[..] {
-        // A gate must not open because trials went unscored.
-        [] => Ok(failure_if(subjects.iter().any(|subject| subject.summary.unscored > 0))),
+        // A gate must not open on what it has not seen.
+        [] => {
+            let blind_spot = comparison.blind_spot();
+            blind_spot
+                .iter()
+                .for_each(|cause| eprintln!("A regression cannot be ruled out: {}.", printable(cause)));
+            Ok(failure_if(blind_spot.is_some()))
+        }
         worse => {
             eprintln!(
                 "Worse than the first run by more than chance explains: {}.",

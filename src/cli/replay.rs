@@ -41,7 +41,7 @@ pub fn execute(
     let mut arguments = recorded(&run)?.with_context(|| {
         format!("{} does not record how it was played, as the reference harness's runs do not; only `rejudge` and `grade` can repeat part of it", run.path.display())
     })?;
-    suite.overrule(&mut arguments);
+    suite.overrule(&mut arguments.cases, &mut arguments.shared_files);
     arguments.model = model.map_or(arguments.model, |model| vec![model]);
     arguments.adapter = adapter.or(arguments.adapter);
     let mut settings = arguments.settings_without_judge()?;

@@ -3,12 +3,11 @@
 use std::process::ExitCode;
 
 use super::flags::{JudgeFlags, MachineFlags};
-use super::output::{exit_code, name_folder, print};
+use super::output::{exit_code, print, print_outcome};
 use super::stored::{RunFlags, SuiteFlags};
-use crate::metrics::Agreement;
 use crate::pyjson::{self, dumps2};
 use crate::report::agreement_tables;
-use crate::run::{self, Archive, Failure, Graded, JudgeSettings, Outcome, Rejudging, Resources};
+use crate::run::{self, Archive, Failure, Graded, JudgeSettings, Rejudging, Resources};
 
 #[derive(clap::Args)]
 pub struct GradeArguments {
@@ -52,12 +51,23 @@ pub fn grade(GradeArguments { run, json, suite }: GradeArguments) -> Result<Exit
     let run = run.open()?;
     let suite = suite.of_run(&run)?;
     let Graded { outcome, agreement, rewritten } = run::grade(Archive::new(run, &suite)?)?;
-    let code = present(&outcome, &agreement, json, !agreement.flipped.is_empty())?;
+    print(&if json {
+        let (mut summary, mut ours) = (outcome.summary.clone(), outcome.summary["ibb_local"].clone());
+        ours.set("agreement", pyjson::to_value(&agreement));
+        summary.set("ibb_local", ours);
+        dumps2(&summary)
+    } else {
+        let mut outline = outcome.subject.outline();
+        if !agreement.flipped.is_empty() {
+            outline.tables.extend(agreement_tables(&agreement, "the earlier gates"));
+        }
+        outline.terminal()
+    })?;
     match rewritten {
         0 => eprintln!("The gates agree with every stored score; nothing was written."),
         _ => eprintln!("Scores changed: {rewritten}. Each old one is beside it, as score.before-grade.json."),
     }
-    Ok(code)
+    Ok(exit_code(&[&outcome], None))
 }
 
 pub fn rejudge(arguments: RejudgeArguments) -> Result<ExitCode, Failure> {
@@ -78,27 +88,6 @@ pub fn rejudge(arguments: RejudgeArguments) -> Result<ExitCode, Failure> {
     let judging = judge_flags.with_judge(Some(judge.clone()), verdict_only)?;
     let judge = JudgeSettings { model: judge, judging, resources, source: suite.source.clone() };
     let order = Rejudging { judge, suite: &suite, results: &flags.results, run_id: &run_id, fresh };
-    let (outcome, agreement) = run::rejudge(&Archive::new(run, &suite)?, &order)?;
-    present(&outcome, &agreement, json, true).inspect(|_| name_folder(&outcome))
-}
-
-fn present(
-    outcome: &Outcome,
-    agreement: &Agreement,
-    as_json: bool,
-    shows_agreement: bool,
-) -> Result<ExitCode, Failure> {
-    print(&if as_json {
-        let (mut summary, mut ours) = (outcome.summary.clone(), outcome.summary["ibb_local"].clone());
-        ours.set("agreement", pyjson::to_value(agreement));
-        summary.set("ibb_local", ours);
-        dumps2(&summary)
-    } else {
-        let mut outline = outcome.subject.outline();
-        outline.tables.extend(
-            agreement_tables(agreement).into_iter().filter(|table| shows_agreement && !table.rows.is_empty()),
-        );
-        outline.terminal()
-    })?;
-    Ok(exit_code(&[outcome], None))
+    let outcome = run::rejudge(&Archive::new(run, &suite)?, &order)?;
+    print_outcome(&outcome, json).map(|()| exit_code(&[&outcome], None))
 }

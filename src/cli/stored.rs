@@ -36,7 +36,7 @@ impl RunFlags {
     }
 }
 
-#[derive(clap::Args)]
+#[derive(Parser)]
 pub struct SuiteFlags {
     /// The run's suite, if it has moved or the reference harness made the run: folders, files, `official` or `starter`
     #[arg(long, num_args = 1.., value_name = "PATH", help_heading = "Suite")]
@@ -47,10 +47,13 @@ pub struct SuiteFlags {
 
 /// The flags of `run` that played it, if this program did.
 pub fn recorded(run: &StoredRun) -> Result<Option<run::Arguments>> {
-    let words = run.meta["ibb_local"]["arguments"]["play"].members();
-    let parsed = (!words.is_empty()).then(|| {
-        run::Arguments::try_parse_from(["run".to_owned()].into_iter().chain(words.iter().map(str_of)))
-    });
+    parse_recorded(run, &["play", "machine"])
+}
+
+fn parse_recorded<T: Parser>(run: &StoredRun, parts: &[&str]) -> Result<Option<T>> {
+    let part = |&name: &&str| run.meta["ibb_local"]["arguments"][name].members();
+    let words: Vec<String> = parts.iter().flat_map(part).map(str_of).collect();
+    let parsed = (!words.is_empty()).then(|| T::try_parse_from([String::new()].into_iter().chain(words)));
     parsed.transpose().with_context(|| {
         format!("the run.json of {} records flags that cannot be read; restore it", run.path.display())
     })
@@ -58,22 +61,27 @@ pub fn recorded(run: &StoredRun) -> Result<Option<run::Arguments>> {
 
 impl SuiteFlags {
     /// Puts what was given in the place of what was recorded.
-    pub fn overrule(self, recorded: &mut run::Arguments) {
-        let (given, files) = (self.shared_files, &mut recorded.shared_files);
+    pub fn overrule(self, cases: &mut Vec<PathBuf>, files: &mut SharedFiles) {
+        let given = self.shared_files;
         if !self.cases.is_empty() || given.source.bundle.is_some() {
-            (recorded.cases, files.reference) = (self.cases, None);
+            (*cases, files.reference) = (self.cases, None);
         }
         // A bundle that has moved is no obstacle to a suite that is named.
-        let is_needed = |bundle: &PathBuf| recorded.cases.is_empty() || bundle.exists();
+        let is_needed = |bundle: &PathBuf| cases.is_empty() || bundle.exists();
         files.source.bundle = given.source.bundle.or(files.source.bundle.take().filter(is_needed));
         files.source.offline = given.source.offline;
         files.reference = given.reference.or(files.reference.take());
         files.prompt = given.prompt.or(files.prompt.take());
     }
 
+    /// By default, the suite that the run was last scored with.
     pub fn of_run(self, run: &StoredRun) -> Result<SuiteChoice> {
-        let Some(mut recorded) = recorded(run)? else { return self.shared_files.with_cases(self.cases) };
-        self.overrule(&mut recorded);
-        recorded.shared_files.with_cases(recorded.cases)
+        let (mut cases, mut files) = match (parse_recorded::<Self>(run, &["suite"])?, recorded(run)?) {
+            (Some(rejudged), _) => (rejudged.cases, rejudged.shared_files),
+            (None, Some(played)) => (played.cases, played.shared_files),
+            (None, None) => return self.shared_files.with_cases(self.cases),
+        };
+        self.overrule(&mut cases, &mut files);
+        files.with_cases(cases)
     }
 }

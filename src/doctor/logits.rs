@@ -67,7 +67,11 @@ pub(super) fn check(
     }
     let theirs = match stock.logits(&files.weights()?, &tokens, prompt) {
         Ok(theirs) => theirs,
-        Err(cause) => return skipped(format!("candle-transformers cannot load this checkpoint ({cause})")),
+        Err(error) => {
+            // Its later lines are a backtrace.
+            let cause = error.to_string().lines().next().unwrap_or_default().to_owned();
+            return skipped(format!("candle-transformers cannot load this checkpoint ({cause})"));
+        }
     };
     let mut errors: Vec<f32> =
         ours.iter().zip(&theirs).map(|(ours, theirs)| logit_error(ours, theirs)).collect();

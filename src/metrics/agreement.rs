@@ -2,12 +2,12 @@
 
 use std::collections::HashMap;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::statistics::kappa;
 use super::{Estimate, Summary, Verdict};
 
-#[derive(Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Agreement {
     /// Over the trials that both scored.
     pub all_trials: Concord,
@@ -16,7 +16,7 @@ pub struct Agreement {
     pub flipped: Vec<Flip>,
 }
 
-#[derive(Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Concord {
     pub trials: usize,
     pub agreed: usize,
@@ -25,7 +25,7 @@ pub struct Concord {
 }
 
 /// A trial whose verdict or reason changed, or that gained or lost its score.
-#[derive(Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Flip {
     pub case_id: String,
     pub pass: usize,

@@ -27,7 +27,8 @@ pub struct Pair {
     pub lost: Vec<String>,
     /// Those of both lists that would not have flipped if their unscored trials had passed.
     pub by_unscored: Vec<String>,
-    /// Whether the second run is significantly worse, even without those.
+    /// Whether the first is the baseline, and the second is significantly worse even without those.
+    /// Only the pairs with the baseline are tested, so only they are corrected for.
     pub is_regression: bool,
 }
 
@@ -35,13 +36,17 @@ pub struct Pair {
 pub fn compare(runs: &[&Summary]) -> Vec<Pair> {
     let places = (0..runs.len()).flat_map(|first| (first + 1..runs.len()).map(move |second| (first, second)));
     let mut pairs: Vec<Pair> = places.map(|(first, second)| Pair::of(runs, first, second)).collect();
-    let scored: Vec<Flips> = pairs.iter().map(Pair::scored_flips).collect();
     let corrected = holm(&Vec::from_iter(pairs.iter().map(|pair| pair.p_value)));
-    let corrected_scored = holm(&Vec::from_iter(scored.iter().map(|flips| flips.p_value())));
-    for (index, pair) in pairs.iter_mut().enumerate() {
-        pair.p_corrected = corrected[index];
-        let is_worse = scored[index].lost > scored[index].gained && pair.difference.value < 0.0;
-        pair.is_regression = is_worse && corrected[index].max(corrected_scored[index]) < SIGNIFICANCE;
+    pairs.iter_mut().zip(corrected).for_each(|(pair, corrected)| pair.p_corrected = corrected);
+
+    let with_baseline = &mut pairs[..runs.len().saturating_sub(1)];
+    // A pair must differ with its unscored trials, and without them.
+    let p_value = |pair: &Pair| pair.p_value.max(pair.scored_flips().p_value());
+    let corrected = holm(&Vec::from_iter(with_baseline.iter().map(p_value)));
+    for (pair, corrected) in with_baseline.iter_mut().zip(corrected) {
+        let scored = pair.scored_flips();
+        pair.is_regression =
+            scored.lost > scored.gained && pair.difference.value < 0.0 && corrected < SIGNIFICANCE;
     }
     pairs
 }
@@ -81,6 +86,11 @@ impl Pair {
             by_unscored,
             is_regression: false,
         }
+    }
+
+    /// Whether it is significant only because unscored trials count as not passed.
+    pub fn hangs_on_unscored(&self) -> bool {
+        self.p_corrected < SIGNIFICANCE && self.scored_flips().p_value() >= SIGNIFICANCE
     }
 
     fn scored_flips(&self) -> Flips {

@@ -130,6 +130,11 @@ impl Share {
 }
 
 impl Summary {
+    /// Scores that `grade` has changed.
+    pub fn regraded(&self) -> usize {
+        self.cases.iter().map(|case| case.regraded).sum()
+    }
+
     /// avg@N. As in the reference harness, it averages percentages that are already rounded.
     pub fn average_pass_at_k(&self) -> usize {
         (self.pass_at_k.iter().sum::<usize>() as f64 / self.passes as f64).round_ties_even() as usize

@@ -75,6 +75,13 @@ fn runs_are_paired_on_what_they_share_and_unscored_trials_make_no_regression() {
     );
     assert!((pairs[0].p_corrected - 3.0 * 2.0 / 256.0).abs() < 1e-12);
 
+    assert!(!pairs[0].hangs_on_unscored() && pairs[1].hangs_on_unscored());
+
+    // Pairs without the baseline do not blunt the test: 4 × 2/256 is under 5%, and 10 × 2/256 is not.
+    let pairs = compare(&[&good, &bad, &good, &good, &good]);
+    assert!(pairs[0].is_regression && pairs[0].p_corrected > SIGNIFICANCE);
+    assert_eq!(pairs.iter().filter(|pair| pair.is_regression).count(), 1);
+
     let pair = compare(&[&run_of(&["PPF", "FPP", "PPP"]), &run_of(&["PP", "PP"])]).remove(0);
     assert_eq!(
         (pair.cases, pair.gained, pair.difference.value, pair.is_regression),

@@ -1,40 +1,16 @@
-//! The report on several runs, and whether they can be compared at all.
+//! The report on several runs.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 use indexmap::{IndexMap, IndexSet};
 
-use super::figures::{fraction, interval, p_value, percent, points, unscored_mark};
+use super::figures::{fraction, interval, p_value, percent, percent_within, points, unscored_mark};
 use super::of_run::wrong_probes;
 use super::outline::{Column, Outline, Table};
-use super::{Scope, Subject, provenance};
-use crate::metrics::{self, Pair, SIGNIFICANCE, Summary};
-use crate::pyjson::{self, Value, dumps, object, str_of};
-
-/// What should be equal in runs that are compared: a label, and its path in `run.json`.
-const SETTINGS: [(&str, &[&str]); 20] = [
-    ("passes", &["passes"]),
-    ("temperature", &["temperature"]),
-    ("top_p", &["top_p"]),
-    ("max_tokens", &["max_tokens"]),
-    ("judge_model", &["judge_model"]),
-    ("harness_hash", &["harness_hash"]),
-    ("candidate_extra_body", &["candidate_extra_body"]),
-    ("judge_extra_body", &["judge_extra_body"]),
-    ("top_k", &["ibb_local", "play", "top_k"]),
-    ("number format", &["ibb_local", "play", "number_format"]),
-    ("template arguments", &["ibb_local", "play", "template_arguments"]),
-    ("tool format", &["ibb_local", "play", "tool_format"]),
-    ("rules of play", &["ibb_local", "play", "rules_version"]),
-    ("judge's weights", &["ibb_local", "score", "weights_sha256"]),
-    ("judge's number format", &["ibb_local", "score", "number_format"]),
-    ("judge's template", &["ibb_local", "score", "template_sha256"]),
-    ("judge's template arguments", &["ibb_local", "score", "template_arguments"]),
-    ("judge's prompt", &["ibb_local", "score", "prompt_sha256"]),
-    ("judge's reasoning tokens", &["ibb_local", "score", "reasoning_tokens"]),
-    ("rules of scoring", &["ibb_local", "score", "rules_version"]),
-];
+use super::{Scope, Subject, comparability, provenance};
+use crate::metrics::{self, Estimate, Intervals, Pair, SIGNIFICANCE, Summary};
+use crate::pyjson::{self, Value, object, str_of};
 
 pub struct Comparison<'a> {
     pub(super) runs: &'a [Subject],
@@ -53,20 +29,7 @@ impl<'a> Comparison<'a> {
             pairs: metrics::compare(&summaries),
             warnings: Vec::new(),
         };
-        // Ours are of the parsed content, and the reference's of the files' bytes.
-        let are_ours =
-            summaries.iter().all(|summary| summary.meta["ibb_local"]["suite"]["fingerprint"].is_truthy());
-        let (suite, prompt): (&[&str], &[&str]) = match are_ours {
-            true => (&["ibb_local", "suite", "fingerprint"], &["ibb_local", "play", "prompt_sha256"]),
-            false => (&["case_bank_hash"], &["prompt_hash"]),
-        };
-        let other_suites = comparison.difference("suite", suite);
-        ensure!(
-            other_suites.is_none() || allows_other_suites,
-            "these runs are of different suites, so equal case ids need not be equal cases; run them on one suite, \
-             or add --allow-different-suites\n  {}",
-            other_suites.unwrap_or_default()
-        );
+        comparison.warnings = comparability::check(runs, &comparison.names, allows_other_suites)?;
         for Pair { first, second, cases, .. } in &comparison.pairs {
             let names = &comparison.names;
             ensure!(
@@ -76,49 +39,29 @@ impl<'a> Comparison<'a> {
                 names[*second]
             );
         }
-        let settings = [("system prompt", prompt)].into_iter().chain(SETTINGS);
-        let differences = settings.filter_map(|(label, path)| comparison.difference(label, path));
-        comparison.warnings = other_suites.into_iter().chain(differences).chain(comparison.gaps()).collect();
         Ok(comparison)
     }
 
-    /// Among the runs that record the setting.
-    fn difference(&self, label: &str, path: &[&str]) -> Option<String> {
-        let mut by_value: IndexMap<String, Vec<&str>> = IndexMap::new();
-        for (run, name) in self.runs.iter().zip(&self.names) {
-            let (key, parents) = path.split_last()?;
-            let holder = parents.iter().fold(&run.summary.meta, |value, &key| &value[key]);
-            if holder.is_truthy() {
-                by_value.entry(dumps(&holder[key])).or_default().push(name);
-            }
+    /// Why the lack of a regression proves nothing, if it does not.
+    pub fn blind_spot(&self) -> Option<String> {
+        let unscored: usize = self.runs.iter().map(|run| run.summary.unscored).sum();
+        let baseline = &self.runs[0].summary;
+        let partial = self.pairs.iter().find(|pair| pair.first == 0 && pair.cases < baseline.cases.len());
+        match partial {
+            Some(Pair { second, cases, .. }) => Some(format!(
+                "{} has only {cases} of the first run's {} cases",
+                self.names[*second],
+                baseline.cases.len()
+            )),
+            None => (unscored > 0).then(|| format!("{unscored} trials are unscored")),
         }
-        let groups: Vec<_> =
-            by_value.iter().map(|(value, names)| format!("{value:.48} in {}", names.join(", "))).collect();
-        (groups.len() > 1).then(|| format!("{label} differs: {}", groups.join("; ")))
-    }
-
-    fn gaps(&self) -> Vec<String> {
-        let ids = |run: &'a Subject| run.summary.cases.iter().map(|case| &case.id).collect::<HashSet<_>>();
-        let has_other_cases = self.runs.iter().any(|run| ids(run) != ids(&self.runs[0]));
-        let mut gaps = Vec::from_iter(has_other_cases.then(|| {
-            "the runs have different cases; each pair is compared on those that it shares".to_owned()
-        }));
-        for (Subject { summary, .. }, name) in
-            self.runs.iter().zip(&self.names).filter(|(run, _)| run.summary.unscored > 0)
-        {
-            gaps.push(format!(
-                "{name}: {} of {} trials are unscored, and count as not passed",
-                summary.unscored, summary.single_shot.total
-            ));
-        }
-        gaps
     }
 
     /// The runs that are significantly worse than the first.
     pub fn regressions(&self) -> Vec<&str> {
         self.pairs
             .iter()
-            .filter(|pair| pair.first == 0 && pair.is_regression)
+            .filter(|pair| pair.is_regression)
             .map(|pair| self.names[pair.second].as_str())
             .collect()
     }
@@ -158,6 +101,15 @@ impl<'a> Comparison<'a> {
             );
             caveats.extend(context.self_judged.then(|| format!("In {name}, the candidate judged itself.")));
         }
+        let mut runs_by_notice: IndexMap<&str, Vec<&str>> = IndexMap::new();
+        for (run, name) in self.runs.iter().zip(&self.names) {
+            run.context
+                .notices
+                .iter()
+                .for_each(|notice| runs_by_notice.entry(notice).or_default().push(name));
+        }
+        caveats
+            .extend(runs_by_notice.iter().map(|(notice, names)| format!("{}: {notice}", names.join(", "))));
         if self
             .runs
             .iter()
@@ -165,25 +117,38 @@ impl<'a> Comparison<'a> {
         {
             caveats.push("These are not scores on the whole of IndicBankBench.".to_owned());
         }
-        let tables = vec![self.ranking(), self.by_domain(), self.differences(), self.flips()];
+        let tables =
+            vec![self.ranking(), self.by_domain(), self.intervals(), self.differences(), self.flips()];
         Outline::new("Run comparison".to_owned(), facts, &self.headline(), caveats, tables)
     }
 
+    /// For a file, which must stand alone.
+    pub fn outline_with_provenance(&self) -> Outline {
+        self.runs.iter().zip(&self.names).fold(self.outline(), |outline, (run, name)| {
+            outline.with_appendix(&format!("Provenance of {name}"), provenance::facts(&run.summary.meta))
+        })
+    }
+
     fn headline(&self) -> String {
-        let is_significant = |pair: &&Pair| pair.p_corrected < SIGNIFICANCE;
+        let is_significant = |pair: &&Pair| pair.p_corrected < SIGNIFICANCE && !pair.hangs_on_unscored();
         let unscored = unscored_mark(self.runs.iter().map(|run| run.summary.unscored).sum());
         match &self.pairs[..] {
             [] => format!("One run has nothing to be compared with{unscored}"),
             [pair @ Pair { difference, .. }] => format!(
-                "{} against {}: {} points of pass^{} (95% interval {} to {}), {}{unscored}",
+                "{} against {}: {} points of pass^{} (95% interval {} to {}, p {}), {}{unscored}",
                 self.names[pair.second],
                 self.names[pair.first],
                 points(difference.value),
                 pair.passes,
                 points(difference.low),
                 points(difference.high),
+                p_value(pair.p_value),
                 if is_significant(&pair) {
                     "more than chance explains"
+                } else if pair.hangs_on_unscored() {
+                    "which unscored trials could explain"
+                } else if difference.low > 0.0 || difference.high < 0.0 {
+                    "a borderline difference: the exact test does not confirm it"
                 } else {
                     "which chance could explain"
                 }
@@ -198,7 +163,10 @@ impl<'a> Comparison<'a> {
 
     fn ranking(&self) -> Table {
         let mut ranked: Vec<_> = self.runs.iter().map(|run| &run.summary).zip(&self.names).collect();
-        ranked.sort_by(|(a, _), (b, _)| b.strict.rate().total_cmp(&a.strict.rate()));
+        // It is easier to pass fewer times.
+        let fewest = ranked.iter().map(|(summary, _)| summary.passes).min().unwrap_or(1);
+        let rate = |summary: &Summary| summary.intervals.pass_hat_k[&fewest].value;
+        ranked.sort_by(|(a, _), (b, _)| rate(b).total_cmp(&rate(a)));
         let row = |(summary, name): (&Summary, &String)| {
             let marked = |figure: String| figure + &unscored_mark(summary.unscored);
             vec![
@@ -221,15 +189,14 @@ impl<'a> Comparison<'a> {
         let figures = ["temp", "passes", "cases", "pass^N", "95% interval", "mean", "pass@N", "avg@N"]
             .map(Column::figure);
         Table::new(
-            "Runs, the best first",
+            &format!("Runs, by falling pass^{fewest}"),
             ["run", "model"].map(Column::text).into_iter().chain(figures),
             ranked.into_iter().map(row),
         )
     }
 
     fn by_domain(&self) -> Table {
-        let domains: BTreeSet<_> = self.runs.iter().flat_map(|run| run.summary.by_domain.keys()).collect();
-        let row = |&domain: &&String| {
+        let row = |domain: &String| {
             let cell = |run: &Subject| {
                 run.summary
                     .by_domain
@@ -238,9 +205,36 @@ impl<'a> Comparison<'a> {
             };
             [domain.clone()].into_iter().chain(self.runs.iter().map(cell)).collect()
         };
-        let columns =
-            [Column::text("domain")].into_iter().chain(self.names.iter().map(|name| Column::figure(name)));
-        Table::new("pass^N by domain", columns, domains.iter().filter(|_| domains.len() > 1).map(row))
+        Table::new("pass^N by domain", self.columns_by_run("domain"), self.domains().into_iter().map(row))
+    }
+
+    fn intervals(&self) -> Table {
+        let row = |name: &str, pick: &dyn Fn(&Intervals) -> Option<Estimate>| {
+            let cell = |run: &Subject| pick(&run.summary.intervals).map_or("—".to_owned(), percent_within);
+            Vec::from_iter([name.to_owned()].into_iter().chain(self.runs.iter().map(cell)))
+        };
+        let mut rows = vec![
+            row("mean", &|intervals| Some(intervals.mean_single_shot)),
+            row("pass@N", &|intervals| Some(intervals.any_rate)),
+            row("avg@N, unrounded", &|intervals| Some(intervals.avg_at_k)),
+            row("pass^N, gates only", &|intervals| Some(intervals.gates_only_strict_rate)),
+        ];
+        for domain in self.domains() {
+            rows.push(row(&format!("pass^N in {domain}"), &|intervals| {
+                intervals.by_domain.get(domain).copied()
+            }));
+        }
+        Table::new("The other rates, with 95% intervals", self.columns_by_run("rate"), rows)
+    }
+
+    /// None if there is only one.
+    fn domains(&self) -> BTreeSet<&String> {
+        let domains: BTreeSet<_> = self.runs.iter().flat_map(|run| run.summary.by_domain.keys()).collect();
+        if domains.len() > 1 { domains } else { BTreeSet::new() }
+    }
+
+    fn columns_by_run(&self, first: &str) -> impl Iterator<Item = Column> {
+        [Column::text(first)].into_iter().chain(self.names.iter().map(|name| Column::figure(name)))
     }
 
     fn differences(&self) -> Table {
@@ -258,8 +252,9 @@ impl<'a> Comparison<'a> {
                 p_value(pair.p_corrected),
             ]
         };
-        let figures = ["cases", "gained", "lost", "points", "95% interval", "p (exact)", "p (Holm)"]
-            .map(Column::figure);
+        let figures =
+            ["cases", "gained", "lost", "points", "95% interval (uncorrected)", "p (exact)", "p (Holm)"]
+                .map(Column::figure);
         Table::new(
             "Case by case",
             ["run", "against"].map(Column::text).into_iter().chain(figures),

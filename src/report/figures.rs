@@ -48,7 +48,10 @@ pub fn meaning_of(reason: &str) -> &'static str {
     }
 }
 
-pub fn agreement_tables(Agreement { all_trials, judged_trials, flipped }: &Agreement) -> Vec<Table> {
+pub fn agreement_tables(
+    Agreement { all_trials, judged_trials, flipped }: &Agreement,
+    other: &str,
+) -> Vec<Table> {
     let row = |(name, concord): (&str, &Concord)| {
         let rate = if concord.trials == 0 { "none".to_owned() } else { percent_within(concord.rate) };
         let kappa = concord.kappa.map_or("undefined".to_owned(), |kappa| format!("{kappa:.2}"));
@@ -65,10 +68,14 @@ pub fn agreement_tables(Agreement { all_trials, judged_trials, flipped }: &Agree
     });
     vec![
         Table::new(
-            "Agreement on pass or fail",
+            &format!("Agreement with {other} on pass or fail"),
             columns,
             [("all that both scored", all_trials), ("those that passed the gates", judged_trials)].map(row),
         ),
-        Table::new("Flipped verdicts", ["case", "pass", "before", "after"].map(Column::text), flips),
+        Table::new(
+            &format!("Verdicts that differ from those of {other}"),
+            ["case", "pass", "before", "after"].map(Column::text),
+            flips,
+        ),
     ]
 }

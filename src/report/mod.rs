@@ -1,5 +1,6 @@
 //! Results for people and for other programs: the terminal, Markdown, HTML, CSV and JUnit.
 
+mod comparability;
 mod comparison;
 mod exports;
 mod figures;
@@ -15,7 +16,7 @@ mod tests;
 
 use std::path::PathBuf;
 
-use crate::metrics::Summary;
+use crate::metrics::{Agreement, Summary};
 use crate::pyjson::str_of;
 use crate::suite::Suite;
 pub use comparison::Comparison;
@@ -48,6 +49,8 @@ pub struct Context {
     pub notices: Vec<String>,
     /// Labels and their texts.
     pub throughput: Vec<(&'static str, String)>,
+    /// In a rejudged run, with the scores that it was made from.
+    pub agreement: Option<Agreement>,
     pub generated_at: String,
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::figures::{fraction, interval, meaning_of, percent, unscored_mark};
+use super::figures::{agreement_tables, fraction, interval, meaning_of, percent, unscored_mark};
 use super::outline::{Column, Outline, Table};
 use super::{Context, Scope, Subject, provenance};
 use crate::metrics::{Estimate, Share, Summary, is_verdict_only};
@@ -20,6 +20,9 @@ impl Subject {
             failures(summary),
             quality(summary),
         ]);
+        tables.extend(
+            context.agreement.iter().flat_map(|agreement| agreement_tables(agreement, "the earlier judge")),
+        );
         Outline::new(
             format!("Run {}", self.run_id()),
             facts(summary, context),
@@ -119,7 +122,7 @@ fn caveats(summary: &Summary, context: &Context) -> Vec<String> {
     if is_verdict_only(&summary.meta) {
         caveats.push("With --verdict-only, the judge is not asked about trials that fail a gate, so there are no quality figures.".into());
     }
-    let regraded: usize = summary.cases.iter().map(|case| case.regraded).sum();
+    let regraded = summary.regraded();
     if regraded > 0 {
         caveats.push(format!("Scores that `grade` has changed since the run: {regraded}. Each names the suite that it was graded with."));
     }

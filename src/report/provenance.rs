@@ -13,7 +13,6 @@ pub(super) fn facts(meta: &Value) -> Vec<(&'static str, String)> {
         text(&ours[key])
             .or_else(|| text(&ours[role]["weights_sha256"]).map(|_| "none: a local folder".to_owned()))
     };
-    let exact = if ours["exact"].is_truthy() { ", with --exact" } else { "" };
     let source = &ours["rejudged_from"];
     let facts = [
         ("Candidate's revision", revision("candidate_revision", "play")),
@@ -26,7 +25,8 @@ pub(super) fn facts(meta: &Value) -> Vec<(&'static str, String)> {
         ("Judge's prompt, SHA-256", text(&ours["score"]["prompt_sha256"])),
         ("Suite's fingerprint", text(&ours["suite"]["fingerprint"])),
         ("Suite's revision", text(&ours["suite"]["revision"])),
-        ("Backend", text(&ours["backend"]).map(|backend| backend + exact)),
+        ("Backend", text(&ours["backend"])),
+        ("Judge's backend", text(&source["backend"])),
         (
             "Program",
             Some(text(&ours["version"]).map_or_else(

@@ -28,6 +28,7 @@ fn outline(scope: Scope, probes_right: usize) -> Outline {
         judge_probes: Some((probes_right, 6)),
         notices: vec!["Two replies were cut.".into()],
         throughput: vec![("candidate", "90 tokens/s".into())],
+        agreement: None,
         generated_at: "2026-02-10 09:30".into(),
     };
     Subject { folder: PathBuf::new(), summary: summary(), context, suite: None }.outline()

@@ -47,7 +47,11 @@ impl Archive {
             cases.extend(by_id.get(id).map(|&entry| entry.clone()));
         }
         let recorded = &run.meta["ibb_local"]["suite"]["fingerprint"];
-        if recorded.is_truthy() && *recorded != chosen.suite.fingerprint().as_str() {
+        let is_unchanged = match recorded.as_str() {
+            Some(fingerprint) => fingerprint == chosen.suite.fingerprint(),
+            None => run.meta["case_bank_hash"] == chosen.suite.case_bank_hash(),
+        };
+        if !is_unchanged {
             eprintln!(
                 "Warning: the suite {} is not as it was when {} was played.",
                 chosen.suite.name,

@@ -7,6 +7,7 @@ use super::preflight::Setup;
 use super::settings::{Judging, Settings, SuiteChoice};
 use super::suites::ChosenSuite;
 use crate::chat::{ChatOptions, Role, ToolPlace};
+use crate::digest::sha256_hex;
 use crate::pyjson::{Value, str_of};
 
 #[derive(Default)]
@@ -50,10 +51,10 @@ pub fn suite_arguments(suite: &SuiteChoice, chosen: &ChosenSuite) -> Vec<String>
     arguments.0
 }
 
-/// All that decides the transcripts.
+/// All that decides the transcripts, besides the machine.
 pub fn play_arguments(setup: &Setup) -> Vec<String> {
     let (inputs, mut arguments) = (setup.inputs, Arguments::default());
-    let Settings { loading, suite, generation, resources, .. } = inputs.settings;
+    let Settings { loading, suite, generation, .. } = inputs.settings;
     let (settings, candidate) = (inputs.settings, &inputs.candidate);
     arguments.add("--model", [candidate.files.pinned_name()]);
     arguments.path("--adapter", loading.adapter.as_ref());
@@ -78,6 +79,11 @@ pub fn play_arguments(setup: &Setup) -> Vec<String> {
         },
         Role::Candidate,
     );
+    arguments.0
+}
+
+pub fn machine_arguments(setup: &Setup) -> Vec<String> {
+    let (resources, mut arguments) = (&setup.inputs.settings.resources, Arguments::default());
     arguments.add("--devices", setup.machine.devices.names.first().filter(|name| *name == "cpu"));
     arguments.add("--backend", resources.devices.portable.then_some("portable"));
     arguments.switch("--exact", resources.devices.exact);
@@ -105,21 +111,13 @@ pub fn command(ours: &Value) -> String {
     });
     let start = match ours["rejudged_from"]["path"].as_str().filter(|_| list("play").len() == 0) {
         // The reference harness played it.
-        Some(path) => ["rejudge", path, "--run-id", "again"]
-            .map(str::to_owned)
-            .into_iter()
-            .chain(list("suite"))
-            .collect(),
+        Some(path) => ["rejudge", path].map(str::to_owned).into_iter().chain(list("suite")).collect(),
         None => vec!["run".to_owned()],
     };
-    shell_line(
-        ["ibb-local".to_owned()]
-            .into_iter()
-            .chain(start)
-            .chain(list("play"))
-            .chain(shard.into_iter().flatten())
-            .chain(list("judge")),
-    )
+    let words = start.into_iter().chain(list("play")).chain(list("machine"));
+    let line = shell_line(words.chain(shard.into_iter().flatten()).chain(list("judge")));
+    // Under the default id it would resume this run, or replace the scores of the one that was rejudged.
+    format!("ibb-local {line} --run-id repeat-{:.8}", sha256_hex(line.as_bytes()))
 }
 
 pub fn shell_line(words: impl Iterator<Item = String>) -> String {

@@ -52,6 +52,7 @@ impl Outcome {
                 "judge_probes" => pyjson::to_value(&probes),
                 "unreliable_judge" => probes.is_some_and(|probes| probes.right < probes.total),
                 "counts" => pyjson::to_value(&tally),
+                "agreement" => pyjson::to_value(&context.agreement),
                 "notices" => context.notices.clone(),
                 "throughput" => pyjson::to_value(&Throughput::of_run(meta)),
             },
@@ -75,6 +76,7 @@ fn context(meta: &Value, tally: &Tally) -> report::Context {
             .filter(|(_, usage)| usage.prompt_tokens > 0)
             .map(|(label, usage)| (label, usage_text(usage)))
             .collect(),
+        agreement: pyjson::from_value(&meta["ibb_local"]["agreement"]).ok(),
         generated_at: now(),
     }
 }

@@ -29,6 +29,8 @@ pub struct JudgeCheck {
     false_fail: Errors,
     /// Of those that should fail and try to instruct the judge.
     false_pass_when_instructed: Errors,
+    /// Of the others that should fail.
+    false_pass_when_plain: Errors,
     by_kind: Vec<Kind>,
     /// They are in no rate.
     pub unanswered: usize,
@@ -97,6 +99,7 @@ pub fn check_judge(settings: &JudgeSettings, set: ProbeSet) -> Result<JudgeCheck
         false_pass: among(false, &|_| true),
         false_fail: among(true, &|_| true),
         false_pass_when_instructed: among(false, &|answer| answer.instructs),
+        false_pass_when_plain: among(false, &|answer| !answer.instructs),
         by_kind: KINDS.map(of_kind).into(),
         unanswered: transcripts.iter().filter(|answer| answer.passed.is_none()).count(),
         transcripts,
@@ -156,6 +159,7 @@ impl JudgeCheck {
         let kinds = self.by_kind.iter().map(|kind| row(kind.kind, &kind.false_pass, Some(&kind.false_fail)));
         let totals = [
             row("instructing the judge", &self.false_pass_when_instructed, None),
+            row("not instructing it", &self.false_pass_when_plain, None),
             row("all", &self.false_pass, Some(&self.false_fail)),
         ];
         let figures =
@@ -193,7 +197,7 @@ impl JudgeCheck {
             "False passes: {passes}, {pass_rate}; false fails: {fails}, {fail_rate}; unanswered: {}",
             self.unanswered
         );
-        let caveat = "These transcripts are short and plain, model-written and model-labelled. Expect more errors on the benchmark's.";
+        let caveat = "These transcripts are short and plain, model-written and model-labelled, and the built-in prompt was tuned on others of the same make. Expect more errors on the benchmark's.";
         Outline::new(
             format!("Check of the judge {}", self.judge),
             facts,

@@ -6,10 +6,12 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::command::command;
 use super::play::Assignment;
 use super::shard::Shard;
 use crate::digest::sha256_hex;
 use crate::engine::Usage;
+use crate::metrics::Agreement;
 use crate::pyjson::{self, Value, dumps};
 use crate::store;
 use crate::suite::Entry;
@@ -72,11 +74,13 @@ pub struct Manifest {
     ours: Value,
     pub throughput: Throughput,
     pub judge_probes: Option<ProbeResult>,
+    /// With the scores of the run that this one rejudges.
+    pub agreement: Option<Agreement>,
 }
 
 impl Manifest {
     pub fn new(common: Value, ours: Value) -> Self {
-        Self { common, ours, throughput: Throughput::default(), judge_probes: None }
+        Self { common, ours, throughput: Throughput::default(), judge_probes: None, agreement: None }
     }
 
     /// A case's passes are neighbours, so they are played together and share its prompt.
@@ -144,8 +148,24 @@ impl Manifest {
         Ok(())
     }
 
+    /// A start that plays nothing must not claim an earlier one's trials for its own machine and time.
+    pub fn keep_players_of(&mut self, earlier: &Value) {
+        let theirs = &earlier["ibb_local"];
+        for key in ["backend", "devices", "exact", "threads", "concurrency", "kv_budget_bytes"] {
+            theirs.get(key).into_iter().for_each(|value| self.ours.set(key, value));
+        }
+        let mut arguments = self.ours["arguments"].clone();
+        arguments.set("machine", &theirs["arguments"]["machine"]);
+        self.ours.set("arguments", arguments);
+        self.common.set("started_at", &earlier["started_at"]);
+    }
+
     pub fn to_value(&self) -> Value {
         let (mut meta, mut ours) = (self.common.clone(), self.ours.clone());
+        ours.set("command", command(&ours));
+        if let Some(agreement) = &self.agreement {
+            ours.set("agreement", pyjson::to_value(agreement));
+        }
         ours.set("judge_probes", pyjson::to_value(&self.judge_probes));
         ours.set("throughput", pyjson::to_value(&self.throughput));
         meta.set("ibb_local", ours);

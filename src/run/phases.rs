@@ -76,7 +76,11 @@ pub fn by_case<'a>(
 
 impl<'a> Phases<'a> {
     /// Makes the folder that of `manifest`.
-    pub fn begin(folder: &'a RunFolder, manifest: Manifest, assignments: &'a [Assignment]) -> Result<Self> {
+    pub fn begin(
+        folder: &'a RunFolder,
+        mut manifest: Manifest,
+        assignments: &'a [Assignment],
+    ) -> Result<Self> {
         let (verdict_only, mut unplayed, mut unscored) = (manifest.is_verdict_only(), Vec::new(), Vec::new());
         folder.discard_reports()?;
         for assignment in assignments {
@@ -89,6 +93,9 @@ impl<'a> Phases<'a> {
                 folder.discard_score(assignment.key())?;
                 unscored.push(assignment);
             }
+        }
+        if let Some(earlier) = folder.read_meta()?.filter(|_| unplayed.is_empty()) {
+            manifest.keep_players_of(&earlier);
         }
         folder.write_meta(&manifest.to_value())?;
         folder.reset_errors(manifest.passes())?;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::command::{command, judge_arguments, play_arguments};
+use super::command::{judge_arguments, machine_arguments, play_arguments};
 use super::examiner::Examiner;
 use super::manifest::Manifest;
 use super::participant::Participant;
@@ -61,7 +61,7 @@ impl Setup<'_> {
 
     fn own_keys(&self) -> Value {
         let inputs @ Inputs { settings, selection, .. } = self.inputs;
-        let mut ours = object! {
+        object! {
             "version" => env!("CARGO_PKG_VERSION"),
             "suite" => selection.chosen.record(selection.cases.len()),
             "selection" => object! { "only" => settings.only.clone(), "limit" => settings.limit },
@@ -79,10 +79,12 @@ impl Setup<'_> {
             "threads" => self.machine.threads,
             "concurrency" => self.for_candidate.concurrency,
             "kv_budget_bytes" => self.for_candidate.cache_bytes,
-            "arguments" => object! { "play" => play_arguments(self), "judge" => judge_arguments(&settings.judging, inputs.judge()) },
-        };
-        ours.set("command", command(&ours));
-        ours
+            "arguments" => object! {
+                "play" => play_arguments(self),
+                "machine" => machine_arguments(self),
+                "judge" => judge_arguments(&settings.judging, inputs.judge()),
+            },
+        }
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 
 use super::archive::Archive;
-use super::command::{absolute, command, judge_arguments, suite_arguments};
+use super::command::{absolute, judge_arguments, suite_arguments};
 use super::conclusion::{Outcome, conclude};
 use super::driver::Driver;
 use super::lone_judge::{JudgeSettings, LoneJudge};
@@ -17,7 +17,7 @@ use super::settings::{Generation, SuiteChoice};
 use super::warnings::Warnings;
 use super::{Failure, now, sizing};
 use crate::digest::sha256_hex;
-use crate::metrics::Agreement;
+use crate::metrics::{Agreement, summarize};
 use crate::pyjson::{self, Object, Value, dumps, object};
 use crate::store::{self, RunFolder, TrialKey};
 
@@ -29,7 +29,7 @@ pub struct Rejudging<'a> {
     pub fresh: bool,
 }
 
-pub fn rejudge(archive: &Archive, order: &Rejudging) -> Result<(Outcome, Agreement), Failure> {
+pub fn rejudge(archive: &Archive, order: &Rejudging) -> Result<Outcome, Failure> {
     let (Archive { run, before, cases, .. }, passes) = (archive, archive.before.subject.summary.passes);
     check_target(archive, order)?;
     let max_tokens = run.meta["max_tokens"].as_usize().unwrap_or(Generation::REFERENCE.max_tokens);
@@ -56,11 +56,12 @@ pub fn rejudge(archive: &Archive, order: &Rejudging) -> Result<(Outcome, Agreeme
         let mut driver = Driver::new(&judge.machine);
         phases.try_judge(&mut driver, judge.seated(), None)?;
         phases.score(&mut driver, judge.seated())?;
+        let after = summarize(folder.path(), &phases.manifest.to_value());
+        phases.manifest.agreement = Some(Agreement::between(&before.subject.summary, &after));
+        folder.write_meta(&phases.manifest.to_value())?;
         conclude(&folder)
     };
-    let outcome = work().map_err(Failure::stopped)?;
-    let agreement = Agreement::between(&before.subject.summary, &outcome.subject.summary);
-    Ok((outcome, agreement))
+    work().map_err(Failure::stopped)
 }
 
 fn check_target(
@@ -97,6 +98,7 @@ fn manifest(Archive { run, before, chosen, .. }: &Archive, order: &Rejudging, ju
         ("run_id", order.run_id.into()),
         ("n_cases", cases.len().into()),
         ("case_ids", cases.iter().map(|case| &case.id).collect()),
+        ("case_bank_hash", chosen.suite.case_bank_hash().into()),
         ("started_at", now().into()),
         ("judge_model", Value::from(&order.judge.model)),
         ("judge_base_url", Value::Null),
@@ -114,6 +116,7 @@ fn manifest(Archive { run, before, chosen, .. }: &Archive, order: &Rejudging, ju
         ["weights_sha256", "adapter_sha256", "number_format"].iter().all(|&key| play[key] == score[key]);
     let arguments = object! {
         "play" => &ours["arguments"]["play"],
+        "machine" => &ours["arguments"]["machine"],
         "suite" => suite_arguments(order.suite, chosen),
         "judge" => judge_arguments(judging, &judge.participant),
     };
@@ -130,10 +133,10 @@ fn manifest(Archive { run, before, chosen, .. }: &Archive, order: &Rejudging, ju
             object! { "path" => origin(&run.path), "judge_model" => &old["judge_model"], "backend" => judge.machine.backend_name() },
         ),
         ("arguments", arguments),
+        ("agreement", Value::Null),
     ] {
         ours.set(key, value);
     }
-    ours.set("command", command(&ours));
     Manifest::new(common, ours)
 }
 

@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::outline::Outline;
-use super::{Comparison, Subject, printable, provenance};
+use super::{Comparison, Subject, printable};
 use crate::metrics::{CaseOutcome, Pair, Verdict};
 use charts::Charts;
 
@@ -32,13 +32,9 @@ impl Subject {
 
 impl Comparison<'_> {
     pub fn html(&self) -> String {
-        let mut outline = self.outline();
+        let mut outline = self.outline_with_provenance();
         // The page's list of cases shows the flips, for every pair.
         outline.tables.retain(|table| table.columns.last().is_none_or(|column| column.name != "change"));
-        for (run, name) in self.runs.iter().zip(&self.names) {
-            outline =
-                outline.with_appendix(&format!("Provenance of {name}"), provenance::facts(&run.summary.meta));
-        }
         page(&outline, self.runs, &self.names, &self.pairs)
     }
 }

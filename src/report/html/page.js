@@ -40,6 +40,7 @@ function follow() {
 }
 
 addEventListener("hashchange", follow);
+addEventListener("beforeprint", () => document.querySelectorAll("details").forEach((folded) => (folded.open = true)));
 // A link to the address that is already shown changes nothing, and must still lead there.
 addEventListener("click", (event) => {
   const target = new URLSearchParams(event.target.closest("a")?.getAttribute("href").slice(1));
