@@ -9,13 +9,14 @@ import random
 
 import scipy
 import statsmodels
-from scipy import optimize, stats
+from scipy import optimize
+from scipy.stats import hypergeom, norm
 from statsmodels.stats.contingency_tables import mcnemar
 from statsmodels.stats.inter_rater import cohens_kappa
 from statsmodels.stats.multitest import multipletests
 from statsmodels.stats.proportion import proportion_confint
 
-Z = float(stats.norm.ppf(0.975))
+Z = float(norm.ppf(0.975))
 
 
 def score_interval(lost: int, gained: int, cases: int) -> list[float]:
@@ -42,7 +43,8 @@ def score_interval(lost: int, gained: int, cases: int) -> list[float]:
 def main() -> None:
     rng = random.Random(0)
     shares = [(0, 1), (1, 1), (0, 24), (24, 24), (1, 8), (3, 8), (1, 799), (400, 799), (790, 799)]
-    flips = [(0, 0, 8), (0, 2, 8), (1, 3, 8), (8, 0, 8), (0, 24, 24), (5, 5, 54), (31, 58, 799), (260, 40, 799)]
+    flips = [(0, 0, 8), (0, 2, 8), (1, 3, 8), (8, 0, 8), (0, 24, 24), (5, 5, 54)]
+    flips += [(31, 58, 799), (260, 40, 799)]
     p_lists = [[round(rng.random() ** 4, 6) for _ in range(count)] for count in (1, 3, 6, 10)]
     tables = [[[rng.randrange(60) for _ in range(2)] for _ in range(2)] for _ in range(6)]
     draws = [(passed, passes) for passes in (1, 3, 5) for passed in range(passes + 1)]
@@ -50,18 +52,18 @@ def main() -> None:
         "versions": {"scipy": scipy.__version__, "statsmodels": statsmodels.__version__},
         "wilson": [[*share, *proportion_confint(*share, method="wilson")] for share in shares],
         "paired": [
-            [lost, gained, cases, mcnemar([[0, lost], [gained, 0]]).pvalue, *score_interval(lost, gained, cases)]
-            for lost, gained, cases in flips
+            [*flip, mcnemar([[0, flip[0]], [flip[1], 0]]).pvalue, *score_interval(*flip)] for flip in flips
         ],
         "holm": [[p_values, list(multipletests(p_values, method="holm")[1])] for p_values in p_lists],
         "kappa": [[*table[0], *table[1], cohens_kappa(table).kappa] for table in tables],
         "draws": [
-            [passed, passes, k, stats.hypergeom.pmf(k, passes, passed, k), stats.hypergeom.sf(0, passes, passed, k)]
+            [passed, passes, k, hypergeom.pmf(k, passes, passed, k), hypergeom.sf(0, passes, passed, k)]
             for passed, passes in draws
             for k in range(1, passes + 1)
         ],
     }
-    print("{\n" + ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in answers.items()) + "\n}")
+    lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in answers.items()]
+    print("{\n" + ",\n".join(lines) + "\n}")
 
 
 if __name__ == "__main__":
