@@ -67,7 +67,8 @@ done
 "$root/bin/ibb-local" completions bash >"$root/completions/ibb-local.bash"
 "$root/bin/ibb-local" completions zsh >"$root/completions/_ibb-local"
 "$root/bin/ibb-local" completions fish >"$root/completions/ibb-local.fish"
-cp -r README.md LICENSE docs "$root"
+# The manual, with the files that it links to.
+cp -r --parents README.md LICENSE docs suites/starter src/judge/*.txt kernels/stand-in/README.md "$root"
 cp -r scripts/gpu-check.sh scripts/slurm "$root/scripts"
 
 # Each crate that is linked in, with the licence files that it ships.

@@ -50,6 +50,8 @@ fn every_chart_leads_to_its_cases_and_on_to_their_transcripts_by_mouse_and_by_ke
     scratch.run("report bad --cases suite --format html --out run.html").exits(1);
     let (page, reasons) = (scratch.path("run.html"), &summary["fail_reasons"]);
     browser.open(&page);
+    let (drawn_at, size) = (browser.eval("Math.round(performance.now())"), page.metadata().unwrap().len());
+    println!("{size} bytes drawn after {drawn_at} ms");
     assert_eq!(browser.texts(ROWS).len(), 799);
     assert!(browser.texts(".headline")[0].contains(&format!("{}/799", summary["strict_pass"])));
     assert_eq!(browser.eval("performance.getEntriesByType('resource').length"), 0);
