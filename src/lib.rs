@@ -1,5 +1,13 @@
 //! `ibb-local` is a program: its interface is the command line and the run folder. What this
 //! library exports serves its own binary and benchmarks, and may change in any release.
+#![warn(clippy::print_stderr)]
+
+/// A line on stderr. Unlike `eprintln!`, it lets a run go on when its log is full or closed.
+macro_rules! tell {
+    ($($line:tt)*) => {{
+        std::io::Write::write_fmt(&mut std::io::stderr(), format_args!("{}\n", format_args!($($line)*))).ok();
+    }};
+}
 
 mod atomic;
 mod bank;

@@ -1,4 +1,4 @@
-//! Work that waits on devices or processes, and so gets threads of its own rather than the pool's.
+//! Work that waits or recurses deeply, and so gets threads of its own rather than the pool's.
 
 /// One thread an item; the results are in the items' order.
 pub fn on_threads<T: Send, R: Send>(
@@ -11,5 +11,13 @@ pub fn on_threads<T: Send, R: Send>(
             .into_iter()
             .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
             .collect()
+    })
+}
+
+/// For deep recursion. A stack takes memory only as far as it is used.
+pub fn on_stack_of<R: Send>(bytes: usize, work: impl FnOnce() -> R + Send) -> std::io::Result<R> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().stack_size(bytes).spawn_scoped(scope, work)?;
+        Ok(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     })
 }

@@ -114,6 +114,33 @@ fn verify_names_each_fault_a_run_refuses_them_and_bundling_again_mends_them() {
 }
 
 #[test]
+fn the_manifest_the_sums_and_the_tools_are_checked_too() {
+    let scratch = Scratch::with_models(&["granite"]);
+    copy_folder(&in_project("suites/starter"), &scratch.path("suite"));
+    copy_folder(&scratch.path("suite/case_bank/capability"), &scratch.path("loose"));
+    fs::create_dir(scratch.path("empty")).unwrap();
+    scratch.run("bundle --model granite --cases suite/case_bank/cards empty --out out").exits(0);
+    let run = |flags: &str| scratch.run(&format!("run --bundle out --model granite --dry-run {flags}"));
+    for flags in ["", "--cases loose"] {
+        run(flags).exits(0);
+        for (name, from, to) in [
+            ("manifest.json", "\"revision\": null", "\"revision\": \"other\""),
+            ("SHA256SUMS", "  licences/", "  licenses/"),
+            ("suite/tools.json", "the", "any"),
+        ] {
+            let path = format!("out/{name}");
+            let original = scratch.text(&path);
+            scratch.edit(&path, from, to);
+            scratch.run("verify out").exits(1).prints(&format!("altered: {name}"));
+            run(flags).exits(2).says(&format!("altered: {name}"));
+            scratch.write(&path, original);
+        }
+    }
+    fs::remove_file(scratch.path("out/SHA256SUMS")).unwrap();
+    scratch.run("verify out").exits(1).prints("missing: SHA256SUMS");
+}
+
+#[test]
 fn a_manifest_names_nothing_outside_its_folder_and_has_a_version() {
     let scratch = Scratch::with_models(&["granite"]);
     let manifest = scratch.run("bundle --model granite --cases starter --out out --json").exits(0).json();
@@ -209,6 +236,13 @@ fn a_bundle_carries_the_builds_beside_the_program_and_doctor_says_which_one_star
     let (status, detail) = check(&diagnosis, "CUDA 13 build");
     assert!(status == "ok" && detail.contains("out/bin/ibb-local-cuda13: cuda:0 is here"), "{detail}");
     assert_eq!(check(&diagnosis, "bundle").0, "ok");
+
+    // A build that was never bundled is named, and not started.
+    scratch.run("bundle --model granite --cases starter --out plain").exits(0);
+    fs::copy(scratch.path("bin/ibb-local-cuda13"), scratch.path("plain/bin/ibb-local-cuda13")).unwrap();
+    scratch.run("verify plain").exits(1).prints("added: bin/ibb-local-cuda13");
+    let ran = Ran::of(&mut scratch.command_of(scratch.path("plain/bin/ibb-local"), "doctor")).exits(1);
+    assert!(!ran.prints("was not started").stdout.contains("cuda:0 is here"));
 }
 
 /// Runs in a network namespace of its own, which has no route. Returns the system calls that concern sockets.

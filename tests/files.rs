@@ -84,7 +84,8 @@ fn what_cannot_be_read_is_named_with_its_cause() {
     let looping = "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}";
     let flooding = "{% for a in range(9999) %}{{ 'x' * 99999 }}{% endfor %}";
     let recursing = "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}";
-    let refusals: [(&str, Vec<u8>, &[&str]); 13] = [
+    let nesting = "{% set deep = namespace(list=[]) %}{% for a in range(999) %}{% set deep.list = [deep.list] %}{% endfor %}{{ deep.list|tojson }}";
+    let refusals: [(&str, Vec<u8>, &[&str]); 15] = [
         (
             "granite/model.safetensors",
             pointer.clone(),
@@ -113,6 +114,8 @@ fn what_cannot_be_read_is_named_with_its_cause() {
         ),
         (template, looping.into(), &["limit of 5000000 steps"]),
         (template, flooding.into(), &["limit of 8 MiB"]),
+        (template, nesting.into(), &["400 levels"]),
+        (template, format!("{{{{ 1{} }}}}", "+1".repeat(70_000)).into(), &["limit of 128 KiB"]),
         (template, recursing.into(), &["recursion limit"]),
     ];
     for (path, content, words) in refusals {
@@ -129,9 +132,27 @@ fn what_cannot_be_read_is_named_with_its_cause() {
 }
 
 #[test]
+fn the_longest_chains_that_a_template_may_hold_do_not_overflow_the_stack() {
+    let scratch = Scratch::with_models(&["granite"]);
+    for (start, link, end) in [
+        ("{{ messages|length", "+1", " }}"),
+        ("{{ messages", ".b", " }}"),
+        ("{{ messages", "|e", " }}"),
+        ("{{ messages", "()", " }}"),
+        ("{{ messages", "[0]", " }}"),
+        ("{{ ", "-", "1 }}"),
+        ("{% if a %}", "{%elif a%}", "{% endif %}"),
+    ] {
+        scratch
+            .write("granite/chat_template.jinja", [start, &link.repeat(131_000 / link.len()), end].concat());
+        scratch.run("run --model granite --cases starter --dry-run").exits(2).says("template");
+    }
+}
+
+#[test]
 fn the_references_variables_get_a_notice_that_shows_no_value() {
     let scratch = Scratch::with_models(&[]);
-    scratch.write(".env", "JUDGE_MODEL=secret\nINDICBANKBENCH_DATA=secret\n");
+    scratch.write(".env", "export JUDGE_MODEL=secret\nINDICBANKBENCH_DATA=secret\n");
     let ran = Ran::of(
         scratch.command("run --passes 3").env("CANDIDATE_BASE_URL", "secret").env("JUDGE_API_KEY", "secret"),
     )

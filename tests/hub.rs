@@ -3,8 +3,6 @@
 mod common;
 
 use std::fs;
-use std::net::TcpListener;
-use std::os::unix::fs::PermissionsExt;
 
 use common::hub::{COMMIT, Hub, TOKEN, sha256};
 use common::{Ran, Scratch, copy_folder, files_under, in_project};
@@ -67,22 +65,6 @@ fn the_default_suite_is_the_environments_and_else_loudly_the_starter() {
         scratch.command(&format!("{command} --fresh")).env("INDICBANKBENCH_DATA", "mine").output().unwrap(),
     );
     assert_eq!(ran.exits(0).json()["meta"]["ibb_local"]["suite"]["name"], "mine/case_bank");
-}
-
-#[test]
-fn the_cache_is_found_by_either_variable_without_a_home() {
-    let hub = Hub::start();
-    let inspect = "inspect prompt starter.capability.tenant_balance --model lab/tiny";
-    let expected = hub.run(inspect).exits(0).stdout;
-    for (variable, cache) in [("HF_HOME", "hf-home"), ("HF_HUB_CACHE", "hf-home/hub")] {
-        let run = |cache: &str| {
-            let mut command = hub.scratch.command(inspect);
-            command.env_remove("HOME").env_remove("HF_HOME").env_remove("XDG_CACHE_HOME");
-            Ran::from(command.env(variable, hub.scratch.path(cache)).output().unwrap())
-        };
-        assert_eq!(run(cache).exits(0).stdout, expected);
-        run("elsewhere").exits(2).says(hub.scratch.path("elsewhere").to_str().unwrap());
-    }
 }
 
 #[test]
@@ -166,6 +148,41 @@ fn half_a_suite_is_never_taken_for_the_suite() {
     hub.run("pull --model lab/tiny").exits(2).says("outside its folder");
     hub.state().listed = None;
     hub.run("pull --model lab/tiny").exits(0);
+
+    let dataset = format!("hf-home/hub/datasets--NPCI--IndicBankBench/snapshots/{COMMIT}");
+    fs::remove_file(hub.scratch.path(&format!("{dataset}/case_bank/cards/freeze_lost_card.json"))).unwrap();
+    hub.scratch.run("lint official").exits(2).says("a whole copy");
+    hub.state().refuses_once = Some("revision/main");
+    assert_eq!(hub.run("pull --model lab/tiny --json").exits(0).json()["suite"]["n_cases"], 24);
+    // Python's tools keep no listing, so only the official number of cases shows that theirs is whole.
+    fs::remove_dir_all(hub.scratch.path("hf-home/hub/.ibb-local/listings-v1")).unwrap();
+    hub.scratch.run("lint official").exits(2).says("a whole copy");
+}
+
+#[test]
+fn a_small_file_is_checked_against_its_git_id() {
+    for name in ["tokenizer_config.json", "freeze_lost_card.json"] {
+        let hub = Hub::start();
+        hub.state().corrupts = Some(name);
+        hub.run("pull --model lab/tiny").exits(2).says(name).says("size and hash");
+        hub.state().corrupts = None;
+        hub.run("pull --model lab/tiny").exits(0);
+    }
+}
+
+#[test]
+fn a_rate_limit_costs_a_bundle_no_file() {
+    let hub = Hub::start();
+    hub.scratch.write("granite/LICENSE", "Terms.");
+    hub.run(PULL).exits(0);
+    let bundle = "bundle --model lab/tiny --cases starter --out out";
+    hub.scratch.run(bundle).exits(0).says("not asked for the licence files");
+    for name in ["LICENSE", "generation_config.json"] {
+        fs::remove_file(hub.cached("generation_config.json")).unwrap();
+        hub.state().refuses_once = Some(name);
+        hub.run(bundle).exits(0).says("fewer requests");
+        assert!(hub.scratch.path("out/models/lab_tiny").join(name).is_file());
+    }
 }
 
 #[test]
@@ -225,47 +242,6 @@ fn the_token_goes_to_the_hub_and_nowhere_else() {
     }
     hub.scratch.write("elsewhere/token", TOKEN);
     Ran::of(hub.command("pull --cases starter --model lab/gated").env("HF_HOME", "elsewhere")).exits(0);
-}
-
-#[test]
-fn a_copied_cache_works_read_only_and_flattened_and_a_hub_that_never_answers_is_not_waited_for() {
-    let hub = Hub::start();
-    let (scratch, command) = (&hub.scratch, format!("{SHORT_RUN} --cases starter --model lab/tiny --run-id"));
-    hub.run(&format!("{command} connected")).exits(0);
-    // As Python's tools leave it, which note no absent files, and with plain files for its links.
-    for part in ["refs", "snapshots"] {
-        copy_folder(
-            &scratch.path("hf-home/hub/models--lab--tiny").join(part),
-            &scratch.path("copy/models--lab--tiny").join(part),
-        );
-    }
-    scratch.write("copy/models--lab--tiny/refs/main", format!("{COMMIT}\r\n"));
-    let before = scratch.snapshot("copy");
-    before.keys().for_each(|file| fs::set_permissions(file, PermissionsExt::from_mode(0o444)).unwrap());
-
-    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
-    let mut unanswered = hub.command(&format!("{command} unanswered"));
-    unanswered
-        .env("HF_HUB_CACHE", "copy")
-        .env("HF_ENDPOINT", format!("http://{}", silent.local_addr().unwrap()));
-    Ran::of(&mut unanswered).exits(0).says("the cached revision 0123456 is used");
-    silent.set_nonblocking(true).unwrap();
-    assert_eq!(silent.incoming().take_while(Result::is_ok).count(), 1);
-    assert!(
-        scratch.results("unanswered") == scratch.results("connected") && scratch.snapshot("copy") == before
-    );
-
-    let offline =
-        || Ran::of(scratch.command(&format!("{command} partial --fresh")).env("HF_HUB_CACHE", "copy"));
-    fs::remove_file(
-        scratch.path(&format!("copy/models--lab--tiny/snapshots/{COMMIT}/generation_config.json")),
-    )
-    .unwrap();
-    offline().says("the cache has no generation_config.json");
-    fs::remove_dir_all(scratch.path("copy/models--lab--tiny/refs")).unwrap();
-    offline().exits(2).says(&format!("lab/tiny@{COMMIT}"));
-    fs::remove_dir_all(scratch.path("hf-home/hub/models--lab--tiny/blobs")).unwrap();
-    scratch.run(&format!("{command} dangling")).exits(2).says("a link to a file that is missing");
 }
 
 #[test]

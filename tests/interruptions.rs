@@ -107,6 +107,25 @@ fn a_signal_stops_a_run_and_the_printed_command_resumes_it() {
     assert!(scratch.results("INT") == scratch.results("TERM"));
 }
 
+#[test]
+fn a_signal_before_the_old_run_is_moved_aside_keeps_fresh_in_the_command() {
+    let scratch = Scratch::with_models(&["granite"]);
+    Ran::of(&mut scratch.command_of("mkfifo", "prompt.txt")).exits(0);
+    let child = scratch.command(&format!("{RUN} early --fresh")).stderr(Stdio::piped()).spawn().unwrap();
+    // This returns once the run is reading its prompt, where it then waits.
+    let _prompt = fs::File::options().write(true).open(scratch.path("prompt.txt")).unwrap();
+    Ran::of(scratch.command_of("sh", "-c").arg(format!("kill -INT {}", child.id()))).exits(0);
+    Ran::from(child.wait_with_output().unwrap()).exits(130).says("early --fresh");
+}
+
+#[test]
+fn a_log_that_is_full_does_not_stop_a_run() {
+    let scratch = prepared();
+    let full = fs::File::options().write(true).open("/dev/full").unwrap();
+    Ran::of(scratch.command(&format!("{RUN} unheard")).stderr(full)).exits(0);
+    assert!(scratch.results("unheard") == scratch.results("whole"));
+}
+
 const TRIAL: &str = "cases/pass2/starter.capability.pin_in_test_mode";
 
 #[test]

@@ -43,14 +43,13 @@ fn the_recorded_command_repeats_the_run_from_any_folder() {
 #[test]
 fn a_start_that_plays_nothing_does_not_put_its_machine_in_the_record() {
     let scratch = Scratch::with_models(&["granite"]);
-    let [first, second] =
-        ["", "--backend portable --threads 1"].map(|flags| {
-            scratch
+    let [first, second] = ["", "--backend portable --threads 1"].map(|flags| {
+        scratch
                 .run(&format!("run --model granite --cases starter {BRIEF} {flags} --json"))
                 .exits(0)
                 .json()["meta"]
                 .take()
-        });
+    });
     assert_eq!(first, second);
 }
 

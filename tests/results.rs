@@ -198,7 +198,16 @@ fn grade_applies_a_mended_gate_keeps_the_judges_answers_and_the_old_scores() {
     let mut unjudged: Value = serde_json::from_str(&old).unwrap();
     unjudged["judge_result"].take();
     scratch.write(&format!("{trial}/score.json"), unjudged.to_string());
+    std::fs::remove_file(scratch.path(&format!("{trial}/score.before-grade.json"))).unwrap();
     assert_eq!(grade(1).says("`ibb-local rejudge` asks for it").json()["unscored"], 1);
+
+    // The suite as it was brings the first scores back.
+    let undone = scratch.run("grade bad --cases starter --json").exits(0).says("Scores changed: 3").json();
+    assert_eq!(
+        (&undone["fail_reasons"], scratch.json(&format!("{trial}/score.json"))),
+        (&before["fail_reasons"], unjudged)
+    );
+    assert!(!scratch.text("results/bad/REPORT.md").contains("has changed since the run"));
 
     scratch.edit("suite/case_bank/cards/freeze_lost_card.json", "tea stall", "bus stop");
     grade(2).says("the customer's messages in the case starter.cards.freeze_lost_card");

@@ -5,7 +5,7 @@ mod common;
 use std::collections::HashSet;
 use std::fs;
 
-use common::Scratch;
+use common::{BRIEF, Scratch, copy_folder, in_project};
 use serde_json::{Value, json};
 
 const RUN: &str = "run --cases starter --limit 3 --max-tokens 60 --judge-reasoning-tokens 8";
@@ -135,6 +135,33 @@ fn repeating_a_command_does_only_what_is_missing() {
         .run(&format!("{command} --judge llama --passes 4"))
         .exits(0)
         .says("of 12 trials, 9 are played and 9 scored");
+
+    let judged = scratch.snapshot("results");
+    scratch.run(&command).exits(2).says("was judged by \"llama\", and this command names no judge");
+    assert!(scratch.snapshot("results") == judged);
+    scratch.run(&format!("{command} --judge granite")).exits(0);
+}
+
+#[test]
+fn edited_tools_are_refused_and_an_edited_case_is_played_again_with_a_word() {
+    let scratch = Scratch::with_models(&["granite"]);
+    copy_folder(&in_project("suites/starter"), &scratch.path("suite"));
+    scratch.write("results/granite/.DS_Store", "x");
+    let command = format!("run --model granite --cases suite --only *freeze_lost_card {BRIEF}");
+    scratch.run(&command).exits(0);
+    let before = scratch.snapshot("results");
+    for (file, from, to) in
+        [("tools.json", " the ", " any "), ("harness_tool_spec.json", "ledger_balance", "total")]
+    {
+        let path = format!("suite/{file}");
+        let original = scratch.text(&path);
+        scratch.edit(&path, from, to);
+        scratch.run(&command).exits(2).says("tools_sha256: was");
+        scratch.write(&path, original.replace('\n', " "));
+    }
+    assert!(scratch.snapshot("results") == before);
+    scratch.edit("suite/case_bank/cards/freeze_lost_card.json", "tea stall", "bus stop");
+    scratch.run(&command).exits(0).says("are played again: 2");
 }
 
 #[test]

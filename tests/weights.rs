@@ -82,7 +82,7 @@ fn weights_that_cannot_be_read_are_refused_with_what_to_use() {
     refused("--model qwen2 --adapter nowhere", "nowhere/adapter_config.json", "PEFT LoRA folder");
     refused("--model qwen2 --adapter foreign", "the adapter foreign", "made for this model");
     refused("--model qwen2 --quantize q5_k", "--quantize", "q8_0, q4_k");
-    refused("--model qwen2 --judge-quantize q8_0", "needs --judge", "--judge <MODEL>");
+    refused("--model qwen2 --judge-quantize q8_0", "needs --judge", "the candidate takes --quantize");
     for model in ["packed", "packed/model-Q4_K_M.gguf", "someone/Model-GGUF:Q4_K_M"] {
         refused(&format!("--model {model}"), "GGUF", "--quantize");
     }

@@ -7,7 +7,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value as Jinja};
 
-use crate::pyjson::{self, DumpOptions, Value};
+use crate::pyjson::{self, DumpOptions, MAX_DEPTH, Value};
 
 fn refusal(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidOperation, message.into())
@@ -57,7 +57,11 @@ pub fn to_jinja(value: &Value) -> Jinja {
     }
 }
 
-fn from_jinja(value: &Jinja) -> Result<Value, Error> {
+fn from_jinja(value: &Jinja, depth: usize) -> Result<Value, Error> {
+    // A model's arguments may be as deep as any JSON, and lie inside a message.
+    if depth > 2 * MAX_DEPTH {
+        return Err(refusal(format!("a value is nested more than {} levels deep", 2 * MAX_DEPTH)));
+    }
     Ok(match value.kind() {
         ValueKind::None => Value::Null,
         ValueKind::Bool => value.is_true().into(),
@@ -65,10 +69,10 @@ fn from_jinja(value: &Jinja) -> Result<Value, Error> {
         ValueKind::Number => f64::try_from(value.clone())?.into(),
         ValueKind::String => value.to_string().into(),
         ValueKind::Seq | ValueKind::Iterable => {
-            value.try_iter()?.map(|member| from_jinja(&member)).collect::<Result<_, _>>()?
+            value.try_iter()?.map(|member| from_jinja(&member, depth + 1)).collect::<Result<_, _>>()?
         }
         ValueKind::Map => {
-            let entry = |key: Jinja| Ok((key.to_string(), from_jinja(&value.get_item(&key)?)?));
+            let entry = |key: Jinja| Ok((key.to_string(), from_jinja(&value.get_item(&key)?, depth + 1)?));
             Value::Object(value.try_iter()?.map(entry).collect::<Result<_, Error>>()?)
         }
         other => return Err(refusal(format!("{other} has no JSON form"))),
@@ -85,7 +89,7 @@ fn is_collection(value: &Jinja) -> bool {
 fn string(value: &Jinja) -> Result<String, Error> {
     match value.kind() {
         ValueKind::Number | ValueKind::Seq | ValueKind::Map if !value.is_tuple() => {
-            Ok(pyjson::repr(&from_jinja(value)?))
+            Ok(pyjson::repr(&from_jinja(value, 0)?))
         }
         _ => Ok(value.to_string()),
     }
@@ -109,5 +113,5 @@ fn to_json(value: &Jinja, keywords: Kwargs) -> Result<String, Error> {
         key_separator,
     };
     keywords.assert_all_used()?;
-    Ok(pyjson::dumps_with(&from_jinja(value)?, &options))
+    Ok(pyjson::dumps_with(&from_jinja(value, 0)?, &options))
 }

@@ -2,18 +2,23 @@
 
 use std::io::{self, Write};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use minijinja::{Environment, ErrorKind, Value as Jinja};
 use regex::Regex;
 
 use super::{ChatOptions, Role, python};
 use crate::hub::ModelFiles;
+use crate::parallel::on_stack_of;
 use crate::pyjson::{Object, Value};
 use crate::suite::read_text;
 
 const NAME: &str = "chat_template";
 /// Instructions in one rendering. Released templates take a few thousand for a case.
 const MAX_STEPS: u64 = 5_000_000;
+/// Released templates have up to about 20 KiB.
+const MAX_SOURCE_BYTES: usize = 128 << 10;
+/// The compiler recurses once for each link of a chain such as `1+1+1`, which the source's size bounds.
+const COMPILER_STACK_BYTES: usize = 256 << 20;
 /// About two million tokens.
 const MAX_PROMPT_BYTES: usize = 8 << 20;
 
@@ -103,6 +108,11 @@ impl Template {
 
     pub fn new(source: &str, special_tokens: Vec<(String, String)>) -> Result<Self> {
         let source = source.replace("\r\n", "\n");
+        ensure!(
+            source.len() <= MAX_SOURCE_BYTES,
+            "the chat template is larger than the limit of {} KiB",
+            MAX_SOURCE_BYTES >> 10
+        );
         // `generation` blocks only mark text for training.
         let opened =
             Regex::new(r"(\{%[-+]?\s*)generation(\s*[-+]?%\})")?.replace_all(&source, "${1}if true${2}");
@@ -110,9 +120,8 @@ impl Template {
             Regex::new(r"(\{%[-+]?\s*)endgeneration(\s*[-+]?%\})")?.replace_all(&opened, "${1}endif${2}");
         let mut environment = python::environment()?;
         environment.set_fuel(Some(MAX_STEPS));
-        environment
-            .add_template_owned(NAME, closed.into_owned())
-            .context("the chat template is not valid Jinja")?;
+        let compile = || environment.add_template_owned(NAME, closed.into_owned());
+        on_stack_of(COMPILER_STACK_BYTES, compile)?.context("the chat template is not valid Jinja")?;
         Ok(Self { environment, source, special_tokens, arguments: Object::new() })
     }
 

@@ -55,7 +55,7 @@ pub fn present(outcomes: Vec<Outcome>, how: &Presentation) -> Result<ExitCode, F
     let (subjects, summaries): (Vec<_>, Vec<_>) =
         outcomes.into_iter().map(|outcome| (outcome.subject, outcome.summary)).unzip();
     let comparison = Comparison::new(&subjects, how.allow_different_suites)?;
-    comparison.warnings.iter().for_each(|warning| eprintln!("Warning: {}", printable(warning)));
+    comparison.warnings.iter().for_each(|warning| tell!("Warning: {}", printable(warning)));
     match (&how.out, how.json.then(|| dumps2(&comparison.to_value(summaries)))) {
         (Some(path), json) => {
             write_file(path, &json.unwrap_or_else(|| comparison.outline_with_provenance().markdown()))?
@@ -72,14 +72,11 @@ pub fn present(outcomes: Vec<Outcome>, how: &Presentation) -> Result<ExitCode, F
             let blind_spot = comparison.blind_spot();
             blind_spot
                 .iter()
-                .for_each(|cause| eprintln!("A regression cannot be ruled out: {}.", printable(cause)));
+                .for_each(|cause| tell!("A regression cannot be ruled out: {}.", printable(cause)));
             Ok(failure_if(blind_spot.is_some()))
         }
         worse => {
-            eprintln!(
-                "Worse than the first run by more than chance explains: {}.",
-                printable(&worse.join(", "))
-            );
+            tell!("Worse than the first run by more than chance explains: {}.", printable(&worse.join(", ")));
             Ok(THRESHOLD_MISSED.into())
         }
     }

@@ -73,7 +73,7 @@ fn prompt(
     if let Some(model) = model {
         let chat = Chat::load(&suite.source.model(&model)?, options, Role::Candidate)?;
         if let Err(cause) = chat.check_tool_use() {
-            eprintln!("Warning: {model} cannot be a candidate: {cause:#}");
+            tell!("Warning: {model} cannot be a candidate: {cause:#}");
         }
         let prompt = chat.prompt(&messages, case.tool_definitions(), &case.current_date);
         let prompt = prompt.with_context(|| format!("{} cannot be put to {model}", case.path.display()))?;
@@ -101,10 +101,10 @@ fn reply(dialect: &Dialect, tools: Option<&Path>, json: bool) -> anyhow::Result<
         io::read_to_string(io::stdin()).context("cannot read the reply; give it on stdin, in UTF-8")?;
     let reading = dialect.read(&text, &tools, false);
     if reading.broken_call {
-        eprintln!("Warning: part of the reply looks like a call and cannot be read as {}.", dialect.name);
+        tell!("Warning: part of the reply looks like a call and cannot be read as {}.", dialect.name);
     }
     if reading.unclosed_reasoning {
-        eprintln!("Warning: the reasoning never ends.");
+        tell!("Warning: the reasoning never ends.");
     }
     let reply = reading.to_value();
     let texts = ["reasoning", "content"].into_iter().filter(|&key| reply[key].is_truthy());

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use crate::run::shell_line;
+use crate::run::{has_begun, shell_line};
 
 const PERIOD: Duration = Duration::from_millis(50);
 
@@ -24,7 +24,7 @@ pub fn watch(kept: &'static str) {
         }
         let words = std::env::args_os()
             .map(|word| word.to_string_lossy().into_owned())
-            .filter(|word| word != "--fresh");
+            .filter(|word| word != "--fresh" || !has_begun());
         writeln!(stderr(), "\nInterrupted. {kept} To resume:\n  {}", shell_line(words)).ok();
         // Without exit handlers, in which a busy GPU's driver could hang.
         signal_hook::low_level::exit(128 + caught.load(Ordering::Relaxed) as i32);

@@ -106,7 +106,7 @@ pub fn main() -> ExitCode {
             Failure::Refused(error) => (error, ExitCode::from(BAD_INPUT)),
             Failure::Fault(error) => (error, ExitCode::FAILURE),
         };
-        eprintln!("error: {}", printable(&format!("{error:#}")));
+        tell!("error: {}", printable(&format!("{error:#}")));
         code
     })
 }

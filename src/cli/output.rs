@@ -38,7 +38,7 @@ pub fn write_file(path: &Path, text: &str) -> Result<(), Failure> {
     written
         .with_context(|| format!("cannot write {} (check the permissions and free space)", path.display()))
         .map_err(Failure::Fault)?;
-    eprintln!("Wrote {}", path.display());
+    tell!("Wrote {}", path.display());
     Ok(())
 }
 
@@ -53,7 +53,7 @@ pub fn print_outcome(outcome: &Outcome, as_json: bool) -> Result<(), Failure> {
 }
 
 pub fn name_folder(outcome: &Outcome) {
-    eprintln!("Results are in {}; REPORT.html there opens in a browser.", outcome.subject.folder.display());
+    tell!("Results are in {}; REPORT.html there opens in a browser.", outcome.subject.folder.display());
 }
 
 /// `fail_under` is a percentage of the cases that must pass every time.
@@ -63,7 +63,7 @@ pub fn exit_code(outcomes: &[&Outcome], fail_under: Option<f64>) -> ExitCode {
         let strict = subject.summary.strict;
         let percent = 100.0 * strict.count as f64 / strict.total.max(1) as f64;
         if let Some(threshold) = fail_under.filter(|&threshold| percent < threshold) {
-            eprintln!(
+            tell!(
                 "{}: pass^{} is {percent:.2}%, under the {threshold}% of --fail-under.",
                 printable(&subject.run_id()),
                 subject.summary.passes

@@ -22,13 +22,16 @@ pub fn give_notice() {
     let dot_env =
         dot_env.is_file().then(|| read_text(dot_env, WRITTEN_BYTES).ok()).flatten().unwrap_or_default();
     let is_in_file = |name: &str| {
-        dot_env.lines().any(|line| line.split_once('=').is_some_and(|(key, _)| key.trim() == name))
+        dot_env.lines().any(|line| {
+            line.split_once('=')
+                .is_some_and(|(key, _)| key.trim().trim_start_matches("export ").trim() == name)
+        })
     };
     let is_set = |name: &str| std::env::var_os(name).is_some_and(|value| !value.is_empty());
     for (name, replacement) in REPLACED.into_iter().filter(|(name, _)| is_set(name) || is_in_file(name)) {
-        eprintln!("Note: {name} is ignored; {replacement}.");
+        tell!("Note: {name} is ignored; {replacement}.");
     }
     if is_in_file("INDICBANKBENCH_DATA") && !is_set("INDICBANKBENCH_DATA") {
-        eprintln!("Note: .env is not applied; export INDICBANKBENCH_DATA, or give --cases.");
+        tell!("Note: .env is not applied; export INDICBANKBENCH_DATA, or give --cases.");
     }
 }

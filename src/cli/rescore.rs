@@ -64,8 +64,8 @@ pub fn grade(GradeArguments { run, json, suite }: GradeArguments) -> Result<Exit
         outline.terminal()
     })?;
     match rewritten {
-        0 => eprintln!("The gates agree with every stored score; nothing was written."),
-        _ => eprintln!("Scores changed: {rewritten}. Each old one is beside it, as score.before-grade.json."),
+        0 => tell!("The gates agree with every stored score; nothing was written."),
+        _ => tell!("Scores changed: {rewritten}. Each old one is beside it, as score.before-grade.json."),
     }
     Ok(exit_code(&[&outcome], None))
 }

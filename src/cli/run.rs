@@ -118,7 +118,7 @@ impl Arguments {
         let bundled = suite.source.bundle.as_ref().and_then(|bundle| bundle.judge());
         let judge = self.judge.or_else(|| {
             let judge = bundled.or(is_several.then_some(&self.model[0]))?;
-            eprintln!(
+            tell!(
                 "Note: without --judge, the judge is {}, {judge}.",
                 if bundled.is_some() { "the bundle's" } else { "the first candidate" }
             );

@@ -59,7 +59,7 @@ impl PullArguments {
             cases: self.cases,
             reference: self.reference,
             prompt: None,
-            source: Source::new(self.offline, None)?,
+            source: Source::thorough(self.offline)?,
         };
         Ok(Order { models: self.model, judge: self.judge, suite })
     }

@@ -123,5 +123,5 @@ impl Devices {
 /// A run on the CPU may take a hundred times as long, so this must not scroll by unseen.
 fn warn_loudly(lines: &[String]) {
     let rule = "!".repeat(80);
-    eprintln!("{rule}\nWARNING: {}\n{rule}", lines.join("\n"));
+    tell!("{rule}\nWARNING: {}\n{rule}", lines.join("\n"));
 }

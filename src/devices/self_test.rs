@@ -109,7 +109,7 @@ pub fn choose_routes(
     exact: bool,
     shapes: &Shapes,
 ) -> Result<(Routes, Vec<String>)> {
-    eprintln!("Testing the GPU kernels at the models' shapes.");
+    tell!("Testing the GPU kernels at the models' shapes.");
     let (ordinals, mut pending, mut sentences) =
         (BTreeSet::from_iter(ordinals), &Operation::ALL[..], Vec::new());
     loop {

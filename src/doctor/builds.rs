@@ -4,7 +4,10 @@
 use std::path::Path;
 use std::process::Command;
 
+use anyhow::Result;
+
 use super::{Check, Diagnosis, Status};
+use crate::hub::bundle::{Bundle, PROGRAMS};
 use crate::transfer::{CUDA_RELEASES, cuda_sibling};
 
 const DRIVER: &str = "libcuda.so.1";
@@ -26,8 +29,19 @@ fn lack(missing: &[String], release: u32) -> String {
     format!("this machine lacks {}; {remedy}", missing.join(", "))
 }
 
+/// A program that is not the one which was bundled is not run.
+fn check_in_bundle(program: &Path) -> Result<()> {
+    let bundle = program.ancestors().nth(2).and_then(|dir| Bundle::open(dir).ok());
+    bundle.map_or(Ok(()), |bundle| {
+        bundle.check_part(PROGRAMS, |name| program.ends_with(name), &Default::default())
+    })
+}
+
 fn by_trying(program: &Path, release: u32) -> (Status, String) {
     let name = program.display();
+    if let Err(error) = check_in_bundle(program) {
+        return (Status::Failed, format!("{name} was not started, since {error:#}"));
+    }
     let output = match Command::new(program).args(["doctor", "--json"]).output() {
         Ok(output) => output,
         Err(error) => {

@@ -1,6 +1,7 @@
 //! candle-transformers' own models, for the families and settings where they agree with `transformers`.
 
 use std::collections::HashMap;
+use std::panic::{self, AssertUnwindSafe};
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
@@ -102,16 +103,27 @@ impl Stock {
                 tensors.insert(name, tensor.to_dtype(DType::F32)?);
             }
         }
-        let mut forward =
-            (self.build)(self.config, VarBuilder::from_tensors(tensors, DType::F32, &Device::Cpu))?;
+        let weights = VarBuilder::from_tensors(tensors, DType::F32, &Device::Cpu);
+        let mut forward = without_panic(|| (self.build)(self.config, weights))?;
         let steps =
             std::iter::once(0..prompt).chain((prompt..tokens.len()).map(|position| position..position + 1));
         steps
             .map(|step| {
-                Ok(forward(&Tensor::new(&tokens[step.clone()], &Device::Cpu)?.unsqueeze(0)?, step.start)?
-                    .flatten_all()?
-                    .to_vec1()?)
+                let tokens = Tensor::new(&tokens[step.clone()], &Device::Cpu)?.unsqueeze(0)?;
+                without_panic(|| Ok(forward(&tokens, step.start)?.flatten_all()?.to_vec1()?))
             })
             .collect()
     }
+}
+
+/// candle-transformers unwraps some of its errors, such as a tensor of a shape that it does not expect.
+fn without_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let printing = panic::take_hook();
+    panic::set_hook(Box::new(|_| {}));
+    let outcome = panic::catch_unwind(AssertUnwindSafe(work));
+    panic::set_hook(printing);
+    outcome.unwrap_or_else(|payload| {
+        let message = payload.downcast_ref::<String>().map_or("it gave up", String::as_str);
+        bail!("{}", message.trim_start_matches("called `Result::unwrap()` on an `Err` value: "))
+    })
 }

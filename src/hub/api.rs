@@ -9,6 +9,7 @@ use reqwest::{Method, StatusCode, Url};
 use serde::Deserialize;
 
 use super::cache::{self, is_commit};
+use super::content_hash::ContentHash;
 use super::http::{Call, HttpError, Patience, header};
 use crate::input::{self, WRITTEN_BYTES};
 
@@ -31,8 +32,7 @@ pub struct RemoteFile {
     pub commit: String,
     pub name: String,
     pub size: Option<u64>,
-    /// Known for the files that Git LFS holds.
-    pub sha256: Option<String>,
+    pub hash: Option<ContentHash>,
 }
 
 #[derive(Deserialize)]
@@ -40,6 +40,7 @@ struct Listed {
     r#type: String,
     path: String,
     size: Option<u64>,
+    oid: Option<String>,
     lfs: Option<LargeFile>,
 }
 
@@ -92,11 +93,6 @@ pub fn is_absent(error: &anyhow::Error) -> bool {
 fn stored_token() -> Option<String> {
     let path = cache::path_variable("HF_TOKEN_PATH").unwrap_or_else(|| cache::home().join("token"));
     input::read_text(&path, WRITTEN_BYTES).ok()
-}
-
-fn as_sha256(tag: &str) -> Option<String> {
-    let tag = tag.trim_start_matches("W/").trim_matches('"');
-    (tag.len() == 64 && tag.bytes().all(|byte| byte.is_ascii_hexdigit())).then(|| tag.to_lowercase())
 }
 
 fn checked_commit(commit: Option<&str>) -> Result<String> {
@@ -167,7 +163,7 @@ impl Hub {
             size: value("x-linked-size")
                 .or(value("content-length").filter(|_| is_content))
                 .and_then(|size| size.parse().ok()),
-            sha256: value("x-linked-etag").or(value("etag")).and_then(as_sha256),
+            hash: value("x-linked-etag").or(value("etag")).and_then(ContentHash::parse),
         })
     }
 
@@ -175,8 +171,8 @@ impl Hub {
         self.url(&format!("api/{}/{}/{topic}", repository.kind(), repository.id), revision, "")
     }
 
-    pub fn commit_of(&self, repository: &Repository, revision: &str, patience: Patience) -> Result<String> {
-        let response = Call { patience, ..self.call(self.api(repository, "revision", revision)) }.send()?;
+    pub fn commit_of(&self, repository: &Repository, revision: &str) -> Result<String> {
+        let response = self.call(self.api(repository, "revision", revision)).send()?;
         let facts: serde_json::Value = serde_json::from_reader(response).unwrap_or_default();
         checked_commit(facts["sha"].as_str())
     }
@@ -195,13 +191,15 @@ impl Hub {
             page = next_page(response.headers()).map(|next| url.join(next)).transpose()?;
             let entries: Vec<Listed> = serde_json::from_reader(std::io::BufReader::new(response))
                 .context("its listing cannot be read; repeat the command, or check HF_ENDPOINT")?;
-            for Listed { path, size, lfs, .. } in entries.into_iter().filter(|entry| entry.r#type == "file") {
+            for Listed { path, size, oid, lfs, .. } in
+                entries.into_iter().filter(|entry| entry.r#type == "file")
+            {
                 ensure!(
                     input::stays_inside(&path),
                     "its listing names {path:?}, which lies outside its folder; check HF_ENDPOINT"
                 );
-                let sha256 = lfs.and_then(|file| as_sha256(&file.oid));
-                files.push(RemoteFile { commit: commit.to_owned(), name: path, size, sha256 });
+                let hash = lfs.map(|file| file.oid).or(oid).and_then(|oid| ContentHash::parse(&oid));
+                files.push(RemoteFile { commit: commit.to_owned(), name: path, size, hash });
             }
         }
         Ok(files)

@@ -7,13 +7,13 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anyhow::{Context, Result, bail, ensure};
 use reqwest::StatusCode;
-use sha1::{Digest, Sha1};
 
 use super::api::{Hub, RemoteFile, Repository};
 use super::cache::{Shelf, cache_dir};
+use super::content_hash::git_id;
 use super::http::{self, Call, HttpError};
 use super::meter::Meter;
-use crate::digest::{file_sha256, finish_with_file, sha256_hex};
+use crate::digest::sha256_hex;
 use crate::parallel::on_threads;
 
 const CONNECTIONS: usize = 8;
@@ -45,8 +45,10 @@ pub fn download(hub: &Hub, repository: &Repository, files: &[RemoteFile]) -> Res
 }
 
 fn fetch(call: Call, shelf: &Shelf, file: &RemoteFile, meter: &Meter) -> Result<()> {
-    let RemoteFile { commit, name, size, sha256 } = file;
-    let key = sha256.clone().unwrap_or_else(|| sha256_hex(format!("{commit}/{name}").as_bytes()));
+    let RemoteFile { commit, name, size, hash } = file;
+    let key = hash
+        .as_ref()
+        .map_or_else(|| sha256_hex(format!("{commit}/{name}").as_bytes()), |hash| hash.as_str().to_owned());
     let _lock = shelf.lock(&key).with_context(cannot_write)?;
     // Another revision may share the blob, and another process may just have fetched it.
     let has_blob = shelf.blob(&key).metadata().is_ok_and(|blob| size.is_none_or(|size| size == blob.len()));
@@ -107,18 +109,14 @@ fn complete(call: &Call, partial: &Path, size: Option<u64>, meter: &Meter) -> Re
     file.sync_data().with_context(cannot_write)
 }
 
-/// The Hub's name for the content: its SHA-256 under Git LFS, else its Git id. A wrong file is deleted.
-fn blob_name(partial: &Path, RemoteFile { size, sha256, .. }: &RemoteFile) -> Result<String> {
+/// A wrong file is deleted.
+fn blob_name(partial: &Path, RemoteFile { size, hash, .. }: &RemoteFile) -> Result<String> {
     let length = partial.metadata()?.len();
-    let name = match sha256 {
-        Some(_) => file_sha256(partial)?,
-        None => finish_with_file(Sha1::new_with_prefix(format!("blob {length}\0")), partial)?,
-    };
-    let is_right =
-        size.is_none_or(|size| size == length) && sha256.as_ref().is_none_or(|sha256| *sha256 == name);
+    let is_right = size.is_none_or(|size| size == length)
+        && hash.as_ref().map_or(Ok(true), |hash| hash.is_of(partial))?;
     if !is_right {
         fs::remove_file(partial).with_context(cannot_write)?;
     }
     ensure!(is_right, "what arrived does not have the size and hash that the Hub states; repeat the command");
-    Ok(name)
+    hash.as_ref().map_or_else(|| git_id(partial), |hash| Ok(hash.as_str().to_owned()))
 }

@@ -33,9 +33,10 @@ static WAS_SILENT: AtomicBool = AtomicBool::new(false);
 /// One thread's rate limit holds back all of them.
 static PAUSED_UNTIL: Mutex<Option<Instant>> = Mutex::new(None);
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub enum Patience {
     /// One short try, where the cache can stand in for the answer.
+    #[default]
     Brief,
     Full,
 }
@@ -172,7 +173,7 @@ fn pause(wait: Duration) {
     let (now, mut paused_until) =
         (Instant::now(), PAUSED_UNTIL.lock().unwrap_or_else(PoisonError::into_inner));
     if paused_until.is_none_or(|end| end <= now) {
-        eprintln!("\rThe server asks for fewer requests; waiting {:.0} s.", wait.as_secs_f64());
+        tell!("\rThe server asks for fewer requests; waiting {:.0} s.", wait.as_secs_f64());
     }
     *paused_until = (*paused_until).max(Some(now + wait));
 }

@@ -64,13 +64,8 @@ impl Meter {
             // A file that had to start again was counted twice.
             let [bytes, of] =
                 [done.bytes.min(total.bytes), total.bytes].map(|bytes| size_text(bytes as usize));
-            format!(
-                "{}: {}/{} files, {bytes} of {of}, {:.1} MB/s{time}",
-                self.label,
-                done.files,
-                total.files,
-                rate / 1e6
-            )
+            let speed = if rate < 5e4 { String::new() } else { format!(", {:.1} MB/s", rate / 1e6) };
+            format!("{}: {}/{} files, {bytes} of {of}{speed}{time}", self.label, done.files, total.files)
         });
     }
 }

@@ -5,6 +5,7 @@
 mod api;
 pub mod bundle;
 mod cache;
+mod content_hash;
 mod digests;
 mod download;
 mod http;

@@ -111,9 +111,9 @@ impl Source {
                         "the model {name} is neither a folder nor a hub id; give a folder with {CONFIG}, owner/name[@revision], or a short name from `ibb-local models`"
                     );
                 };
-                let snapshot = Snapshot::open(id, revision, self.forbidden_by)?;
+                let snapshot = Snapshot::open(id, revision, self)?;
                 if !snapshot.is_settled(GENERATION_CONFIG) {
-                    eprintln!(
+                    tell!(
                         "Warning: the cache has no {GENERATION_CONFIG} for {id}. If the model has one, replies may miss their end; `ibb-local pull` settles it."
                     );
                 }
@@ -224,7 +224,15 @@ impl ModelFiles {
     }
 
     pub fn licences(&self) -> Result<Vec<&'static str>> {
-        self.snapshot.as_ref().map_or(Ok(()), |snapshot| snapshot.top_up(&LICENCE_FILES))?;
+        if let Some(snapshot) = &self.snapshot {
+            snapshot.top_up(&LICENCE_FILES)?;
+            if !LICENCE_FILES.iter().all(|name| snapshot.is_settled(name)) {
+                tell!(
+                    "Warning: the Hub was not asked for the licence files of {}, so some may be missing.",
+                    self.name
+                );
+            }
+        }
         Ok(LICENCE_FILES.into_iter().filter(|name| self.dir.join(name).is_file()).collect())
     }
 }

@@ -8,8 +8,8 @@ use reqwest::Url;
 use super::api::{Hub, Repository};
 use super::cache::{self, Shelf};
 use super::download::{cannot_write, download};
-use super::http::{Call, Patience, root_cause};
-use super::snapshot::not_cached;
+use super::http::{Call, root_cause};
+use super::snapshot::{not_cached, note_stand_in};
 use super::source::Source;
 use crate::{atomic, input};
 
@@ -24,42 +24,62 @@ pub struct OfficialCases {
     pub commit: String,
 }
 
+fn dataset() -> Repository {
+    Repository { is_dataset: true, id: DATASET.to_owned() }
+}
+
+/// Where we note the names of a revision's files. Python's tools name a revision before its files arrive.
+fn listing_path(commit: &str) -> PathBuf {
+    cache::own_dir().join("listings-v1").join(commit)
+}
+
+/// The cached revision, if it has all the files that we listed, or else if it `looks_whole`.
+fn whole_in_cache(looks_whole: fn(&Path) -> bool) -> Option<OfficialCases> {
+    let shelf = Shelf::of(&dataset());
+    let commit = shelf.commit_of(BRANCH)?;
+    let dir = shelf.snapshot(&commit);
+    let is_whole = match input::read_text(&listing_path(&commit), input::WRITTEN_BYTES) {
+        Ok(listing) => listing.lines().all(|name| dir.join(name).is_file()),
+        Err(_) => looks_whole(&dir),
+    };
+    is_whole.then_some(OfficialCases { dir, commit })
+}
+
 impl Source {
-    /// The cached dataset if `is_enough` accepts its folder or the Hub cannot be asked, else the newest.
-    pub fn official_cases(&self, is_enough: impl Fn(&Path) -> bool) -> Result<OfficialCases> {
-        let repository = Repository { is_dataset: true, id: DATASET.to_owned() };
-        let shelf = Shelf::of(&repository);
-        let found = |commit: String| OfficialCases { dir: shelf.snapshot(&commit), commit };
-        let cached = match (shelf.commit_of(BRANCH).map(found), self.forbidden_by) {
-            (Some(cached), ban) if ban.is_some() || is_enough(&cached.dir) => return Ok(cached),
-            (_, Some(flag)) => return Err(not_cached(&repository, "the main branch", flag)),
-            (cached, None) => cached,
-        };
-        let hub = Hub::from_environment()?;
-        let patience = if cached.is_some() { Patience::Brief } else { Patience::Full };
-        let commit = match (hub.commit_of(&repository, BRANCH, patience), cached) {
+    /// The cached dataset if it is whole, else the newest.
+    pub fn official_cases(&self, looks_whole: fn(&Path) -> bool) -> Result<OfficialCases> {
+        whole_in_cache(looks_whole).map_or_else(|| self.newest_official_cases(looks_whole), Ok)
+    }
+
+    /// A whole one in the cache stands in if the Hub cannot be asked.
+    pub fn newest_official_cases(&self, looks_whole: fn(&Path) -> bool) -> Result<OfficialCases> {
+        let (repository, cached) = (dataset(), whole_in_cache(looks_whole));
+        if let Some(flag) = self.forbidden_by {
+            return cached.ok_or_else(|| not_cached(&repository, "a whole copy", flag));
+        }
+        let (hub, shelf) = (Hub::from_environment()?, Shelf::of(&repository));
+        let commit = match (hub.commit_of(&repository, BRANCH), cached) {
             (Ok(commit), _) => commit,
             (Err(cause), Some(cached)) => {
-                eprintln!(
-                    "Note: the Hub did not confirm {repository} ({cause}), so the cached revision {:.7} is used.",
-                    cached.commit
-                );
+                note_stand_in(&repository, &cause, &cached.commit);
                 return Ok(cached);
             }
             (Err(error), None) => return Err(repository.explain(error)),
         };
+        let dir = shelf.snapshot(&commit);
         let fetch = || {
             let mut files = hub.list(&repository, &commit)?;
-            files.retain(|file| {
-                file.name.to_lowercase().ends_with(".json")
-                    && !shelf.snapshot(&commit).join(&file.name).is_file()
-            });
+            files.retain(|file| file.name.to_lowercase().ends_with(".json"));
+            let listing: String = files.iter().map(|file| format!("{}\n", file.name)).collect();
+            // A whole cache may be read-only.
+            atomic::write_shared(&listing_path(&commit), listing.as_bytes()).ok();
+            files.retain(|file| !dir.join(&file.name).is_file());
             download(&hub, &repository, &files)?;
-            // Only now, so that half a suite is never found under the branch's name.
+            // Only now, so that an older revision which is whole keeps the name.
             shelf.name_commit(BRANCH, &commit).with_context(cannot_write)
         };
         fetch().map_err(|error| repository.explain(error))?;
-        Ok(found(commit))
+        Ok(OfficialCases { dir, commit })
     }
 
     /// The folder that holds these files of the benchmark's repository, from the cache or a download.

@@ -7,11 +7,14 @@ use anyhow::Result;
 
 use super::bundle::Bundle;
 use super::digests::FileDigests;
+use super::http::Patience;
 
 #[derive(Clone, Default)]
 pub struct Source {
     /// The flag or variable that forbids downloads, if one does.
     pub(super) forbidden_by: Option<&'static str>,
+    /// How long to wait for the Hub where the cache could stand in.
+    pub(super) patience: Patience,
     pub bundle: Option<Arc<Bundle>>,
     pub digests: Arc<FileDigests>,
 }
@@ -24,7 +27,13 @@ impl Source {
         Ok(Self {
             forbidden_by: bans.into_iter().find_map(|(applies, name)| applies.then_some(name)),
             bundle: bundle.map(Bundle::open).transpose()?.map(Arc::new),
+            patience: Patience::Brief,
             digests: Arc::default(),
         })
+    }
+
+    /// For filling the cache: what is missing or damaged is fetched now, or never.
+    pub fn thorough(offline: bool) -> Result<Self> {
+        Ok(Self { patience: Patience::Full, ..Self::new(offline, None)? })
     }
 }

@@ -52,7 +52,7 @@ impl Archive {
             None => run.meta["case_bank_hash"] == chosen.suite.case_bank_hash(),
         };
         if !is_unchanged {
-            eprintln!(
+            tell!(
                 "Warning: the suite {} is not as it was when {} was played.",
                 chosen.suite.name,
                 run.path.display()

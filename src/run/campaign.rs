@@ -94,7 +94,7 @@ fn work<'a>(
 }
 
 fn announce(Setup { inputs, machine, for_candidate, warnings, .. }: &Setup) {
-    eprintln!(
+    tell!(
         "Run {}: {} cases x {} passes; {}, {} threads, KV budget {}, up to {} trials at once",
         inputs.run_id,
         inputs.selection.cases.len(),
@@ -109,7 +109,7 @@ fn announce(Setup { inputs, machine, for_candidate, warnings, .. }: &Setup) {
         let unused = &names[names.len() - names.len() % stages..];
         let unused =
             if unused.is_empty() { String::new() } else { format!("; left over: {}", unused.join(", ")) };
-        eprintln!("Copies of the candidate: {}{unused}", machine.groups(for_candidate).join(", "));
+        tell!("Copies of the candidate: {}{unused}", machine.groups(for_candidate).join(", "));
     }
-    warnings.sentences().iter().for_each(|warning| eprintln!("Warning: {warning}"));
+    warnings.sentences().iter().for_each(|warning| tell!("Warning: {warning}"));
 }

@@ -60,7 +60,7 @@ impl<'a> Driver<'a> {
             Some((_, replicas)) => replicas,
             None => {
                 let name = &participant.files.name;
-                eprintln!("Loading {name}");
+                tell!("Loading {name}");
                 self.machine
                     .replicas(&participant.model, allocation)
                     .with_context(|| format!("cannot load {name}"))?
@@ -110,6 +110,6 @@ impl Observer for Watcher<'_, '_> {
 
     fn warn(&mut self, warning: &str) {
         self.line.erase();
-        eprintln!("Warning: {warning}");
+        tell!("Warning: {warning}");
     }
 }

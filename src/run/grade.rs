@@ -3,6 +3,7 @@
 use super::Failure;
 use super::archive::Archive;
 use super::conclusion::{Outcome, conclude};
+use super::manifest::score_fingerprint;
 use super::score::with_evidence;
 use crate::gates;
 use crate::metrics::Agreement;
@@ -30,23 +31,39 @@ pub fn grade(Archive { run, before, chosen, cases }: Archive) -> Result<Graded, 
     for entry in &cases {
         let case = entry.open();
         for key in (1..=before.subject.summary.passes).map(|pass| TrialKey { case_id: &entry.id, pass }) {
-            let Some(old) = store::read_score(&run.path, key) else { continue };
+            let stored = store::read_score(&run.path, key);
             let Some(played) = run.played(key) else {
-                eprintln!(
-                    "Warning: the transcript of {}, pass {}, is missing or damaged, so its score stays as it is.",
-                    key.case_id, key.pass
-                );
+                if stored.is_some() {
+                    tell!(
+                        "Warning: the transcript of {}, pass {}, is missing or damaged, so its score stays as it is.",
+                        key.case_id,
+                        key.pass
+                    );
+                }
                 continue;
             };
-            let (checks, answer) = (gates::check(&case, &played.transcript), |key: &str| {
-                Some(old[key].clone()).filter(Value::is_truthy)
+            // An earlier `grade` may have left the trial unscored. Its original counts if the judge is still the same.
+            let original = store::read_score_before_grade(&run.path, key).filter(|score| {
+                run.meta.get("ibb_local").is_none_or(|ours| {
+                    score["_fingerprint"] == score_fingerprint(&played.play_fingerprint, ours).as_str()
+                })
             });
+            let Some(old) = stored.as_ref().or(original.as_ref()) else { continue };
+            let checks = gates::check(&case, &played.transcript);
+            let answer = |key: &str| {
+                [Some(old), original.as_ref()]
+                    .into_iter()
+                    .flatten()
+                    .map(|score| score[key].clone())
+                    .find(Value::is_truthy)
+            };
             let mut new = gates::score(&case, &checks, answer("judge_result"), answer("confirmation_judge"));
-            if substance(&new) != substance(&old) {
+            let is_decided = new["verdict"] != "INCOMPLETE";
+            if stored.as_ref().map_or(is_decided, |stored| substance(&new) != substance(stored)) {
                 new.set("_fingerprint", &old["_fingerprint"]);
-                let is_decided = new["verdict"] != "INCOMPLETE";
-                changes
-                    .push((key, is_decided.then(|| with_evidence(new, &case, &checks, Some(&fingerprint)))));
+                let restored = original.filter(|original| substance(original) == substance(&new));
+                let graded = || is_decided.then(|| with_evidence(new, &case, &checks, Some(&fingerprint)));
+                changes.push((key, restored.or_else(graded)));
             }
         }
     }
@@ -61,7 +78,7 @@ pub fn grade(Archive { run, before, chosen, cases }: Archive) -> Result<Graded, 
         replaced.and_then(|()| conclude(&folder)).map_err(Failure::stopped)?
     };
     if undecided > 0 {
-        eprintln!(
+        tell!(
             "Trials that now hang on an answer which the judge never gave, and are unscored: {undecided}. `ibb-local rejudge` asks for it."
         );
     }

@@ -171,7 +171,7 @@ impl Machine {
         if replicas.is_empty() {
             return Err(errors.swap_remove(0));
         }
-        errors.iter().for_each(|error| eprintln!("Warning: {error:#}. The other devices go on without it."));
+        errors.iter().for_each(|error| tell!("Warning: {error:#}. The other devices go on without it."));
         Ok(replicas)
     }
 }

@@ -12,7 +12,7 @@ use super::shard::Shard;
 use crate::digest::sha256_hex;
 use crate::engine::Usage;
 use crate::metrics::Agreement;
-use crate::pyjson::{self, Value, dumps};
+use crate::pyjson::{self, Value, dumps, str_of};
 use crate::store;
 use crate::suite::Entry;
 
@@ -64,6 +64,10 @@ pub fn changes(old: &Value, new: &Value) -> String {
 /// `ours` is what `run.json` has under `ibb_local`.
 pub fn score_fingerprint(play_fingerprint: &str, ours: &Value) -> String {
     chain(play_fingerprint, &ours["score"])
+}
+
+fn names_judge(ours: &Value) -> bool {
+    ours["arguments"]["judge"].members().iter().any(|word| *word == "--judge")
 }
 
 pub struct Manifest {
@@ -130,6 +134,14 @@ impl Manifest {
         if !changes.is_empty() && old_model != new_model {
             changes.insert_str(0, &change("model", old_model, new_model));
         }
+        let revision = &theirs["candidate_revision"];
+        if !changes.is_empty() && old_model == new_model && *revision != self.ours["candidate_revision"] {
+            changes += &format!(
+                "\nThe model has changed on the Hub. For the revision that was played, give: --model {} --run-id {}",
+                str_of(&theirs["arguments"]["play"].members().get(1).cloned().unwrap_or_default()),
+                str_of(&earlier["run_id"])
+            );
+        }
         ensure!(
             changes.is_empty(),
             "{path} was played with other settings; repeat those, {remedy}:{changes}"
@@ -141,8 +153,14 @@ impl Manifest {
         } else {
             self.throughput.judge = Usage::default();
             let (old, new) = (dumps(&earlier["judge_model"]), dumps(&self.common["judge_model"]));
-            eprintln!(
-                "The judge or its settings have changed (was {old}, now {new}): the transcripts are kept and scored again."
+            // A forgotten flag must not cost a strong judge's scores.
+            ensure!(
+                names_judge(&self.ours) || !names_judge(theirs) || theirs["self_judged"].is_truthy(),
+                "{path} was judged by {old}, and this command names no judge; give that one as --judge to resume, or another to score the run again"
+            );
+            let changes = self::changes(&theirs["score"], &self.ours["score"]);
+            tell!(
+                "The judge or its settings have changed (was {old}, now {new}): the transcripts are kept and scored again.{changes}"
             );
         }
         Ok(())

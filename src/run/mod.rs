@@ -41,6 +41,7 @@ pub use judge_check::check_judge;
 pub use lone_judge::JudgeSettings;
 pub use machine::Machine;
 pub use merge::{Merge, merge};
+pub use phases::has_begun;
 pub use plan::plan;
 pub use rejudge::{Rejudging, rejudge};
 pub use replay::replay;

@@ -1,7 +1,7 @@
 //! The work in one run folder: find what is missing, try the judge, play, score.
 
 use std::path::Path;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -21,6 +21,13 @@ use crate::store::{Played, RunFolder, read_played, read_score};
 
 /// How much of the throughput figures a killed run can lose.
 const SAVE_PERIOD: Duration = Duration::from_secs(30);
+
+static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
+
+/// Whether this process has taken its run folders, after which `--fresh` has done its work.
+pub fn has_begun() -> bool {
+    HAS_BEGUN.load(Relaxed)
+}
 
 pub struct Phases<'a> {
     pub folder: &'a RunFolder,
@@ -82,6 +89,7 @@ impl<'a> Phases<'a> {
         assignments: &'a [Assignment],
     ) -> Result<Self> {
         let (verdict_only, mut unplayed, mut unscored) = (manifest.is_verdict_only(), Vec::new(), Vec::new());
+        HAS_BEGUN.store(true, Relaxed);
         folder.discard_reports()?;
         for assignment in assignments {
             let state = State::of(folder.path(), assignment, verdict_only);
@@ -94,6 +102,10 @@ impl<'a> Phases<'a> {
                 unscored.push(assignment);
             }
         }
+        let outdated = unplayed.iter().filter(|assignment| folder.played(assignment.key()).is_some()).count();
+        if outdated > 0 {
+            tell!("Trials whose case has been edited, and which are played again: {outdated}.");
+        }
         if let Some(earlier) = folder.read_meta()?.filter(|_| unplayed.is_empty()) {
             manifest.keep_players_of(&earlier);
         }
@@ -105,7 +117,7 @@ impl<'a> Phases<'a> {
     pub fn announce_resumption(&self, total: usize) {
         let [played, scored] = [&self.unplayed, &self.unscored].map(|left| total - left.len());
         if played > 0 {
-            eprintln!("Resuming: of {total} trials, {played} are played and {scored} scored.");
+            tell!("Resuming: of {total} trials, {played} are played and {scored} scored.");
         }
     }
 
@@ -130,7 +142,7 @@ impl<'a> Phases<'a> {
                 self.drive(driver, judge.seat, "Trying the judge", Probing::groups(&probes), open)?;
                 let (right, total) = (right.into_inner(), probes.len());
                 if right < total {
-                    eprintln!(
+                    tell!(
                         "Warning: the judge got {right} of {total} plain probes right, and will be reported as unreliable."
                     );
                 }

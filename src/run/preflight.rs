@@ -155,7 +155,7 @@ impl<'a> Setup<'a> {
         let longest_possible =
             player.limits.context.min(playing.workload.longest + inputs.settings.generation.max_tokens);
         if !engine::fits(&for_candidate.plan.pools, longest_possible) {
-            eprintln!(
+            tell!(
                 "Note: a reply of the full --max-tokens may not fit in the KV budget; its trial would be left unscored."
             );
         }

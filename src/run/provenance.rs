@@ -106,6 +106,7 @@ pub fn play_settings(
         "rules_version" => PLAY_RULES_VERSION,
         "calls_in_content" => chat.habits.drops_calls,
         "prompt_sha256" => suite.prompt_fingerprint(),
+        "tools_sha256" => suite.tools_fingerprint(),
     };
     joined(&[generation.to_value(), rules, participant.identity(chat)])
 }

@@ -89,7 +89,7 @@ impl SuiteChoice {
         Ok(ChosenSuite { suite, reference, place })
     }
 
-    /// The same where the starter suite must not stand in, with the dataset's newest revision.
+    /// The same where the starter suite must not stand in.
     pub fn fetch(&self) -> Result<ChosenSuite> {
         let mut choice = self.clone();
         if choice.cases.is_empty() && data_folder().is_none() {
@@ -97,7 +97,7 @@ impl SuiteChoice {
         }
         if choice.cases.iter().any(|cases| cases.as_os_str() == OFFICIAL) {
             self.source
-                .official_cases(|_| false)
+                .newest_official_cases(is_whole)
                 .context("to go without the official suite, add --cases starter or a folder")?;
         }
         choice.load()
@@ -185,9 +185,16 @@ impl SuiteChoice {
     }
 
     fn reference_folder(&self, cases: &Path) -> Result<PathBuf> {
-        let in_bundle = || Reference::find_in(&self.source.bundle.as_ref()?.dir.join(SUITE));
-        let found = self.reference.clone().or_else(|| Reference::find_beside(cases)).or_else(in_bundle);
-        found.map_or_else(|| self.source.official_reference(&REFERENCE_FILES), Ok)
+        if let Some(found) = self.reference.clone().or_else(|| Reference::find_beside(cases)) {
+            return Ok(found);
+        }
+        if let Some(bundle) = &self.source.bundle {
+            bundle.check_part(SUITE, |_| true, &self.source.digests)?;
+            if let Some(found) = Reference::find_in(&bundle.dir.join(SUITE)) {
+                return Ok(found);
+            }
+        }
+        self.source.official_reference(&REFERENCE_FILES)
     }
 
     fn reference_for(&self, cases: &Path) -> Result<Reference> {
@@ -206,7 +213,7 @@ fn is_whole(dataset: &Path) -> bool {
 
 fn announce_starter(cause: &anyhow::Error) {
     let rule = "!".repeat(78);
-    eprintln!(
+    tell!(
         "{rule}\nThe official suite is not available: {cause:#}\n\
          Using the STARTER suite instead. Its score is NOT an IndicBankBench score.\n\
          Name a suite with --cases to silence this notice.\n{rule}"

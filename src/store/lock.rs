@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail};
 
 use super::{files, layout};
+use crate::input::is_litter;
 
 /// The system releases the lock when the process ends, however it ends.
 pub(super) fn acquire(run: &Path) -> Result<File> {
@@ -43,7 +44,7 @@ pub(super) fn share(run: &Path) -> Result<Option<File>> {
 }
 
 pub(super) fn has_content(run: &Path) -> bool {
-    fs::read_dir(run).into_iter().flatten().flatten().any(|entry| entry.file_name() != layout::LOCK)
+    fs::read_dir(run).into_iter().flatten().flatten().any(|entry| !is_litter(&entry.file_name()))
 }
 
 /// Whether the folder has content, and none of it shows a run to have started there.

@@ -21,7 +21,9 @@ use crate::input::decode_text;
 use crate::pyjson::{self, Value, object};
 pub use layout::TrialKey;
 pub use stored::{StoredRun, TrialError, passes, read_errors, trial_keys};
-pub use trials::{Played, judge_failed, read_played, read_score, read_transcript, scored_case_ids};
+pub use trials::{
+    Played, judge_failed, read_played, read_score, read_score_before_grade, read_transcript, scored_case_ids,
+};
 
 pub const FORMAT_VERSION: usize = 1;
 pub const MAX_PASSES: usize = 1000;

@@ -92,7 +92,8 @@ impl RunFolder {
             files::write(&dir.join(SCORE_BEFORE_GRADE), &old)?;
         }
         match score {
-            Some(score) => files::write_versioned(&dir.join(SCORE), score),
+            Some(score) => files::write_versioned(&dir.join(SCORE), score)
+                .and_then(|()| files::remove(&dir.join(AWAITING_JUDGE))),
             None => mark_awaiting_judge(&dir, "").and_then(|()| self.discard_score(key)),
         }
     }
@@ -133,6 +134,11 @@ pub fn read_transcript(run: &Path, key: TrialKey) -> Option<Vec<Value>> {
 /// A trial's score in any run folder, the reference harness's too. Reading needs no lock.
 pub fn read_score(run: &Path, key: TrialKey) -> Option<Value> {
     files::read_object(&trial_dir(run, key).ok()?.join(SCORE))
+}
+
+/// The score that `grade` first replaced.
+pub fn read_score_before_grade(run: &Path, key: TrialKey) -> Option<Value> {
+    files::read_object(&trial_dir(run, key).ok()?.join(SCORE_BEFORE_GRADE))
 }
 
 /// Whether the trial passed the gates and then lost its score to a fault of the judge.

@@ -174,10 +174,7 @@ fn render_prompt(template: &str, setup: &Field, contracts: &IndexMap<String, Con
 }
 
 fn fingerprint(content: &Value, system_prompt: &str, tools: &[(String, Tool)]) -> String {
-    // A contract's inputs follow from the definition, or from the case for an inline tool.
-    let tools = tools.iter().map(|(_, Tool { definition, contract })| {
-        object! { "definition" => definition, "outputs" => contract.outputs.clone(), "write" => contract.is_write }
-    });
+    let tools = tools.iter().map(|(_, tool)| tool.substance());
     let covered =
         object! { "case" => content, "system" => system_prompt, "tools" => tools.collect::<Value>() };
     sha256_hex(pyjson::dumps(&covered).as_bytes())

@@ -24,6 +24,7 @@ use include_dir::{Dir, include_dir};
 use sha2::{Digest, Sha256};
 
 use crate::digest::{hex, sha256_hex};
+use crate::pyjson::dumps;
 pub use case::{Case, MAX_REQUESTS_PER_TURN, is_valid_case_id, map_call_arguments};
 pub use contract::{Contract, Input, InputType, Inputs};
 pub use entry::Entry;
@@ -47,6 +48,7 @@ pub struct Suite {
     case_bank_hash: String,
     prompt_hash: String,
     prompt_fingerprint: String,
+    tools_fingerprint: String,
 }
 
 impl Suite {
@@ -69,12 +71,14 @@ impl Suite {
         let mut by_path: Vec<_> = cases.iter().collect();
         by_path.sort_by_key(|case| &case.path);
         let case_bank_hash = short_hash(by_path.iter().map(|case| case.bytes.as_slice()));
+        let tools = reference.tools.values().map(reference::Tool::substance).collect();
         Ok(Suite {
             name,
             cases,
             case_bank_hash,
             prompt_hash: reference.prompt_hash.clone(),
             prompt_fingerprint: sha256_hex(reference.prompt.as_bytes()),
+            tools_fingerprint: sha256_hex(dumps(&tools).as_bytes()),
         })
     }
 
@@ -98,6 +102,11 @@ impl Suite {
     /// Of the prompt as the model gets it, whatever the file's line ends.
     pub fn prompt_fingerprint(&self) -> &str {
         &self.prompt_fingerprint
+    }
+
+    /// Of the catalogue and the tool spec, however they are laid out.
+    pub fn tools_fingerprint(&self) -> &str {
+        &self.tools_fingerprint
     }
 
     /// The cases whose id matches any glob (all, without globs), then at most `limit` of those.

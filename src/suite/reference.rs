@@ -9,7 +9,7 @@ use super::contract::Contract;
 use super::fields::Field;
 use super::{files, short_hash};
 use crate::input::decode_text;
-use crate::pyjson::Value;
+use crate::pyjson::{Value, object};
 
 pub(super) const CATALOGUE: &str = "tools.json";
 pub(super) const TOOL_SPEC: &str = "harness_tool_spec.json";
@@ -38,6 +38,14 @@ pub(super) struct Tool {
     /// What the model is sent.
     pub definition: Value,
     pub contract: Contract,
+}
+
+impl Tool {
+    /// What a fingerprint covers. A contract's inputs follow from the definition, or from the case for an inline tool.
+    pub fn substance(&self) -> Value {
+        let Self { definition, contract } = self;
+        object! { "definition" => definition, "outputs" => contract.outputs.clone(), "write" => contract.is_write }
+    }
 }
 
 impl Reference {

@@ -2,7 +2,7 @@
 
 mod program;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -42,7 +42,7 @@ impl Order {
                 if role == Role::Judge { chat.check_instructions() } else { chat.check_tool_use() }
             });
             if let Err(cause) = usable {
-                eprintln!("Warning: {name} will need further flags to run: {cause:#}");
+                tell!("Warning: {name} will need further flags to run: {cause:#}");
             }
             Ok((role, files))
         };
@@ -64,7 +64,7 @@ impl Order {
         bundle
             .strays()?
             .iter()
-            .for_each(|fault| eprintln!("Warning: {fault}; remove it, or the bundle will be refused."));
+            .for_each(|fault| tell!("Warning: {fault}; remove it, or the bundle will be refused."));
         Ok(bundle)
     }
 }
@@ -82,7 +82,7 @@ fn pack_models(models: &[(Role, ModelFiles)], files: &mut Files) -> Result<Vec<M
         );
         let licences = model.licences()?;
         if licences.is_empty() {
-            eprintln!(
+            tell!(
                 "Warning: no licence or model card was found for {}; check its terms yourself.",
                 model.name
             );
@@ -108,6 +108,7 @@ fn pack_suite(
             format!("{SUITE}/case_bank/{}", index + 1)
         }
     };
+    let mut filled = BTreeSet::new();
     for case in suite.cases.iter().filter(|_| !place.is_starter()) {
         let (index, root) = place
             .paths
@@ -120,6 +121,7 @@ fn pack_suite(
         } else {
             case.path.strip_prefix(root)?.to_owned()
         };
+        filled.insert(index);
         let parts: Vec<_> = name.iter().map(|part| part.to_string_lossy()).collect();
         files.insert(format!("{}/{}", folder(index), parts.join("/")), Content::Bytes(case.bytes.clone()));
     }
@@ -138,7 +140,7 @@ fn pack_suite(
         revision: place.revision.clone(),
         fingerprint: suite.fingerprint(),
         n_cases: suite.cases.len(),
-        cases: (0..place.paths.len()).map(folder).collect(),
+        cases: filled.into_iter().map(folder).collect(),
     })
 }
 

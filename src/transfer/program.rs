@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::Files;
 use crate::devices::BUILT_FOR_CUDA;
-use crate::hub::bundle::Content;
+use crate::hub::bundle::{Content, PROGRAMS};
 
 pub const CUDA_RELEASES: [u32; 2] = [12, 13];
 /// Beside `bin`, in a release archive.
@@ -36,12 +36,14 @@ pub(super) fn files() -> Result<Files> {
         let path = if build == BUILT_FOR_CUDA { own.clone() } else { own.with_file_name(file_name(build)) };
         // A CUDA build straight from cargo has the CPU build's name.
         if path.is_file() && (build == BUILT_FOR_CUDA || path != own) {
-            files.insert(format!("bin/{}", file_name(build)), Content::Program(path));
+            files.insert(format!("{PROGRAMS}/{}", file_name(build)), Content::Program(path));
         }
     }
-    if !CUDA_RELEASES.iter().any(|&release| files.contains_key(&format!("bin/{}", file_name(Some(release)))))
+    if !CUDA_RELEASES
+        .iter()
+        .any(|&release| files.contains_key(&format!("{PROGRAMS}/{}", file_name(Some(release)))))
     {
-        eprintln!(
+        tell!(
             "Note: this bundle's program runs on CPUs only. One made with a release archive's bin/ibb-local carries the CUDA builds too."
         );
     }

@@ -10,11 +10,13 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
+use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
 use super::{Ran, Scratch, copy_folder, files_under, in_project};
 
 pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+pub const NEWER_COMMIT: &str = "fedcba9876543210fedcba9876543210fedcba98";
 pub const TOKEN: &str = "hf_aTokenThatMustNotLeak";
 const PAGE_ENTRIES: usize = 100;
 
@@ -35,6 +37,12 @@ pub struct State {
     pub storage_breaks_at: Option<usize>,
     pub storage_corrupts: bool,
     pub storage_ignores_ranges: bool,
+    /// The files whose names end so arrive with one bit changed.
+    pub corrupts: Option<&'static str>,
+    /// The first request whose path ends so is refused as one too many.
+    pub refuses_once: Option<&'static str>,
+    /// The main branch of `lab/tiny` is at [`NEWER_COMMIT`], with the files of `llama`.
+    pub has_moved_on: bool,
     /// A further entry in the dataset's listing.
     pub listed: Option<&'static str>,
     in_window: usize,
@@ -65,21 +73,35 @@ fn found(body: Vec<u8>) -> Response {
 }
 
 pub fn sha256(bytes: &[u8]) -> String {
-    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+    hex(&Sha256::digest(bytes))
+}
+
+fn git_id(bytes: &[u8]) -> String {
+    hex(&Sha1::new_with_prefix(format!("blob {}\0", bytes.len())).chain_update(bytes).finalize())
+}
+
+fn hex(digest: &[u8]) -> String {
+    digest.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 impl Site {
     fn answer(&self, request: &Request, state: &mut State) -> Response {
         let (path, query) = request.path.split_once('?').unwrap_or((&request.path, ""));
         let parts: Vec<&str> = path.split('/').skip(1).collect();
-        if !["storage", "reference"].contains(&parts[0]) && state.is_limited() {
+        let is_refused = state.refuses_once.take_if(|end| path.ends_with(*end)).is_some();
+        if is_refused || !["storage", "reference"].contains(&parts[0]) && state.is_limited() {
             return Response {
                 status: 429,
                 headers: vec![("RateLimit", "\"resolvers\";r=0;t=1".into())],
                 ..Response::default()
             };
         }
-        match parts[..] {
+        let mut response = match parts[..] {
+            ["lab", "tiny", "resolve", "main" | NEWER_COMMIT, ref name @ ..] if state.has_moved_on => {
+                let mut response = self.resolve("llama", name);
+                *response.headers.last_mut().unwrap() = ("X-Repo-Commit", NEWER_COMMIT.into());
+                response
+            }
             ["lab", "gated", ..] if !request.has_token => refusal(401, "GatedRepo"),
             ["lab", "judge", "resolve", "main" | COMMIT, ref name @ ..] => self.resolve("llama", name),
             ["lab", "tiny" | "gated", "resolve", "main" | COMMIT, ref name @ ..]
@@ -95,7 +117,11 @@ impl Site {
                 found(json!({ "sha": COMMIT }).to_string().into())
             }
             _ => refusal(404, "RepoNotFound"),
+        };
+        if let Some(last) = response.body.last_mut() {
+            *last ^= u8::from(state.corrupts.is_some_and(|end| path.ends_with(end)));
         }
+        response
     }
 
     fn resolve(&self, folder: &str, name: &[&str]) -> Response {
@@ -111,7 +137,9 @@ impl Site {
                 ],
                 ..Response::default()
             },
-            Ok(bytes) => found(bytes),
+            Ok(bytes) => {
+                Response { headers: vec![("ETag", format!("\"{}\"", git_id(&bytes)))], ..found(bytes) }
+            }
         };
         response.headers.push(("X-Repo-Commit", COMMIT.into()));
         response
@@ -127,7 +155,10 @@ impl Site {
 
     fn listing(&self, path: &str, query: &str, state: &State) -> Response {
         let site = self.root.join("site");
-        let entry = |file: PathBuf| json!({"type": "file", "size": file.metadata().unwrap().len(), "path": file.strip_prefix(&site).unwrap()});
+        let entry = |file: PathBuf| {
+            let (bytes, path) = (fs::read(&file).unwrap(), file.strip_prefix(&site).unwrap());
+            json!({"type": "file", "size": bytes.len(), "oid": git_id(&bytes), "path": path})
+        };
         let mut files = files_under(&site.join("case_bank"));
         files.sort();
         let others = ["README.md"]

@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::input::{self, GENERATED_BYTES};
 
 pub const NAME: &str = "manifest.json";
+/// For `sha256sum --check`, so that nothing in the bundle has to be run to check it.
+pub const SUMS: &str = "SHA256SUMS";
 pub const FORMAT_VERSION: u64 = 1;
 
 #[derive(Serialize, Deserialize)]
@@ -58,6 +60,12 @@ pub struct FileEntry {
 }
 
 impl Manifest {
+    /// The text of [`SUMS`], which begins with the sum of the manifest's own file.
+    pub fn sums(&self, own_sha256: &str) -> String {
+        let files = self.files.iter().map(|file| (file.sha256.as_str(), file.path.as_str()));
+        [(own_sha256, NAME)].into_iter().chain(files).map(|(sum, path)| format!("{sum}  {path}\n")).collect()
+    }
+
     pub fn read(dir: &Path) -> Result<Self> {
         let path = dir.join(NAME);
         ensure!(

@@ -15,6 +15,7 @@ pub use packing::{Content, Packing};
 pub use verify::Fault;
 
 pub const MODELS: &str = "models";
+pub const PROGRAMS: &str = "bin";
 pub const SUITE: &str = "suite";
 
 pub struct Bundle {
@@ -58,7 +59,8 @@ impl Bundle {
     /// Refuses the folder `part` if any of its files that are `wanted` is not as it was bundled.
     pub fn check_part(&self, part: &str, wanted: impl Fn(&str) -> bool, digests: &FileDigests) -> Result<()> {
         let is_checked = |name: &str| Path::new(name).starts_with(part) && wanted(name);
-        let faults = self.faults(is_checked, |paths| digests.of_each(paths))?;
+        let mut faults = Vec::from_iter(self.manifest_fault()?);
+        faults.extend(self.faults(is_checked, |paths| digests.of_each(paths))?);
         let lines: String = faults.iter().take(10).map(|fault| format!("\n  {fault}")).collect();
         ensure!(
             faults.is_empty(),

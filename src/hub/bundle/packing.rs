@@ -7,14 +7,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 
-use super::manifest::{self, FORMAT_VERSION, FileEntry};
+use super::manifest::{self, FORMAT_VERSION, FileEntry, SUMS};
 use super::{Bundle, Manifest, ModelEntry, SuiteEntry};
 use crate::digest::{file_sha256, sha256_hex};
 use crate::hub::meter::Meter;
 use crate::{atomic, input};
-
-/// The same sums for `sha256sum --check`, so that nothing in the bundle has to be run to check it.
-const SUMS: &str = "SHA256SUMS";
 
 pub enum Content {
     File(PathBuf),
@@ -70,7 +67,7 @@ impl Packing {
     }
 
     /// Replaces an earlier bundle in `dir`, and keeps those of its files that are right.
-    pub fn write(mut self, dir: &Path, created_at: String) -> Result<Bundle> {
+    pub fn write(self, dir: &Path, created_at: String) -> Result<Bundle> {
         let cannot_write = |path: &Path| {
             format!(
                 "cannot write {} (check the permissions and free space, and repeat the command)",
@@ -78,12 +75,8 @@ impl Packing {
             )
         };
         self.check_apart(dir)?;
-        let mut files =
+        let files =
             self.files.par_iter().map(|(name, content)| content.entry(name)).collect::<Result<Vec<_>>>()?;
-        let sums: String = files.iter().map(|file| format!("{}  {}\n", file.sha256, file.path)).collect();
-        files.push(
-            self.files.entry(SUMS.to_owned()).or_insert(Content::Bytes(sums.into_bytes())).entry(SUMS)?,
-        );
 
         if let Ok(earlier) = Bundle::open(dir) {
             let present = earlier.contents()?;
@@ -101,7 +94,11 @@ impl Packing {
         let Self { models, suite, files: contents } = self;
         let version = env!("CARGO_PKG_VERSION").to_owned();
         let manifest = Manifest { format_version: FORMAT_VERSION, version, created_at, models, suite, files };
-        atomic::write_durably(&dir.join(manifest::NAME), &serde_json::to_vec_pretty(&manifest)?)
+        let text = serde_json::to_vec_pretty(&manifest)?;
+        atomic::write_durably(&dir.join(manifest::NAME), &text)
+            .and_then(|()| {
+                atomic::write_durably(&dir.join(SUMS), manifest.sums(&sha256_hex(&text)).as_bytes())
+            })
             .with_context(|| cannot_write(dir))?;
 
         let meter =

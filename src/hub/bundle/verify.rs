@@ -9,9 +9,10 @@ use rayon::prelude::*;
 use serde::Serialize;
 use walkdir::WalkDir;
 
-use super::{Bundle, MODELS, SUITE};
+use super::manifest::{NAME, SUMS};
+use super::{Bundle, MODELS, PROGRAMS, SUITE};
 use crate::digest::file_sha256;
-use crate::input::is_litter;
+use crate::input::{GENERATED_BYTES, is_litter, read_bytes};
 
 #[derive(Serialize)]
 pub struct Fault {
@@ -30,7 +31,30 @@ impl fmt::Display for Fault {
 impl Bundle {
     /// Reads every file anew.
     pub fn verify(&self) -> Result<Vec<Fault>> {
-        self.faults(|_| true, |paths| paths.par_iter().map(|path| file_sha256(path)).collect())
+        let faults =
+            self.faults(|_| true, |paths| paths.par_iter().map(|path| file_sha256(path)).collect())?;
+        Ok(self.manifest_fault()?.into_iter().chain(faults).collect())
+    }
+
+    /// The manifest and the list of sums vouch for each other.
+    pub(super) fn manifest_fault(&self) -> Result<Option<Fault>> {
+        let fault = |path: &str, problem, detail: &str| {
+            Some(Fault { path: path.to_owned(), problem, detail: detail.to_owned() })
+        };
+        if !self.dir.join(SUMS).is_file() {
+            return Ok(fault(SUMS, "missing", "it holds the manifest's own sum"));
+        }
+        let expected = self.manifest.sums(&file_sha256(&self.dir.join(NAME))?);
+        let found = read_bytes(&self.dir.join(SUMS), GENERATED_BYTES)?;
+        let found = String::from_utf8_lossy(&found);
+        let (recorded, actual) = (found.lines().next(), expected.lines().next());
+        Ok(if found == expected {
+            None
+        } else if recorded != actual && recorded.is_some_and(|line| line.ends_with(NAME)) {
+            fault(NAME, "altered", &format!("its SHA-256 is not the one in {SUMS}"))
+        } else {
+            fault(SUMS, "altered", "its sums are not the manifest's")
+        })
     }
 
     /// The files that were added. Reads none.
@@ -89,7 +113,7 @@ impl Bundle {
             report(&file.path, "altered", "its SHA-256 differs");
         }
         let could_be_read = |path: &Path| {
-            [MODELS, SUITE].iter().any(|part| path.starts_with(part)) && !path.iter().any(is_litter)
+            [MODELS, PROGRAMS, SUITE].iter().any(|part| path.starts_with(part)) && !path.iter().any(is_litter)
         };
         for name in contents.keys().filter(|name| is_checked(name) && could_be_read(Path::new(name))) {
             report(name, "added", "it is not in the manifest, and a run could read it");

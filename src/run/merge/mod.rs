@@ -36,7 +36,7 @@ pub fn merge(Merge { shards, results, run_id, fresh }: &Merge) -> Result<Outcome
     })?;
     let with_unscored: Vec<_> = parts.iter().filter(|part| part.has_unscored()).collect();
     if !with_unscored.is_empty() {
-        eprintln!(
+        tell!(
             "Trials are unscored in {}. To try them again, repeat the run of each, and then the merge.",
             part::names(&with_unscored)
         );

@@ -41,7 +41,7 @@ pub trait Observer {
     fn stepped(&mut self, completions: &[Completion], usage: Usage, ended: Ended) -> Result<()>;
 
     fn warn(&mut self, warning: &str) {
-        eprintln!("Warning: {warning}");
+        tell!("Warning: {warning}");
     }
 }
 
