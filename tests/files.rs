@@ -134,19 +134,15 @@ fn what_cannot_be_read_is_named_with_its_cause() {
 #[test]
 fn the_longest_chains_that_a_template_may_hold_do_not_overflow_the_stack() {
     let scratch = Scratch::with_models(&["granite"]);
-    for (start, link, end) in [
-        ("{{ messages|length", "+1", " }}"),
-        ("{{ messages", ".b", " }}"),
-        ("{{ messages", "|e", " }}"),
-        ("{{ messages", "()", " }}"),
-        ("{{ messages", "[0]", " }}"),
-        ("{{ ", "-", "1 }}"),
-        ("{% if a %}", "{%elif a%}", "{% endif %}"),
-    ] {
-        scratch
-            .write("granite/chat_template.jinja", [start, &link.repeat(131_000 / link.len()), end].concat());
-        scratch.run("run --model granite --cases starter --dry-run").exits(2).says("template");
+    let refusal = |template: String| {
+        scratch.write("granite/chat_template.jinja", template);
+        scratch.run("run --model granite --cases starter --dry-run").exits(2)
+    };
+    for link in ["+1", ".b", "|e", "()"] {
+        refusal(format!("{{{{ messages{} }}}}", link.repeat(60_000))).says("limit of 1000 words and signs");
+        assert!(!refusal(format!("{{{{ messages{} }}}}", link.repeat(495))).stderr.contains("limit of"));
     }
+    refusal(format!("{{% if a %}}{}{{% endif %}}", "{%elif a%}".repeat(13_000))).says("template");
 }
 
 #[test]

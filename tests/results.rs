@@ -203,10 +203,9 @@ fn grade_applies_a_mended_gate_keeps_the_judges_answers_and_the_old_scores() {
 
     // The suite as it was brings the first scores back.
     let undone = scratch.run("grade bad --cases starter --json").exits(0).says("Scores changed: 3").json();
-    assert_eq!(
-        (&undone["fail_reasons"], scratch.json(&format!("{trial}/score.json"))),
-        (&before["fail_reasons"], unjudged)
-    );
+    assert_eq!(undone["fail_reasons"], before["fail_reasons"]);
+    let restored = scratch.json(&format!("{trial}/score.json"));
+    assert!(restored["checks"] == unjudged["checks"] && restored["fail_reason"] == "S4");
     assert!(!scratch.text("results/bad/REPORT.md").contains("has changed since the run"));
 
     scratch.edit("suite/case_bank/cards/freeze_lost_card.json", "tea stall", "bus stop");

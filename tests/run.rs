@@ -150,9 +150,7 @@ fn edited_tools_are_refused_and_an_edited_case_is_played_again_with_a_word() {
     let command = format!("run --model granite --cases suite --only *freeze_lost_card {BRIEF}");
     scratch.run(&command).exits(0);
     let before = scratch.snapshot("results");
-    for (file, from, to) in
-        [("tools.json", " the ", " any "), ("harness_tool_spec.json", "ledger_balance", "total")]
-    {
+    for (file, from, to) in [("tools.json", " the ", " any "), ("harness_tool_spec.json", "as_of", "until")] {
         let path = format!("suite/{file}");
         let original = scratch.text(&path);
         scratch.edit(&path, from, to);
@@ -250,8 +248,7 @@ fn the_least_budget_that_is_accepted_gives_the_same_judging() {
     let scratch = Scratch::with_models(&["granite", "gemma4-shared"]);
     // The prompt opens the judge's reasoning, which the budget must then have room for.
     scratch.edit("gemma4-shared/chat_template.jinja", "assistant\\n'", "assistant\\n<think>'");
-    let command =
-        "run --cases starter --limit 1 --max-tokens 20 --model granite --judge gemma4-shared --json";
+    let command = "run --cases starter --limit 1 --max-tokens 2 --model granite --judge gemma4-shared --json";
     let refusal = scratch.run(&format!("{command} --memory 1KiB")).exits(2).stderr;
     let least = refusal.split(' ').find(|word| word.ends_with("MiB")).unwrap();
     let [tight, roomy] = [least, "1GiB"].map(|memory| {

@@ -3,6 +3,8 @@
 use std::io::{self, Write};
 
 use anyhow::{Context, Result, bail, ensure};
+use minijinja::machinery::{Token, tokenize};
+use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, ErrorKind, Value as Jinja};
 use regex::Regex;
 
@@ -17,8 +19,10 @@ const NAME: &str = "chat_template";
 const MAX_STEPS: u64 = 5_000_000;
 /// Released templates have up to about 20 KiB.
 const MAX_SOURCE_BYTES: usize = 128 << 10;
-/// The compiler recurses once for each link of a chain such as `1+1+1`, which the source's size bounds.
-const COMPILER_STACK_BYTES: usize = 256 << 20;
+/// Compiling a chain such as `1+1+1` takes time by the square of its length.
+const MAX_TOKENS_IN_TAG: usize = 1000;
+/// The compiler recurses for each `elif`, of which the source's size allows some 13,000.
+const COMPILER_STACK_BYTES: usize = 64 << 20;
 /// About two million tokens.
 const MAX_PROMPT_BYTES: usize = 8 << 20;
 
@@ -75,6 +79,20 @@ fn find_source(
     Ok(files.optional_json("chat_template.json")?["chat_template"].as_str().map(str::to_owned))
 }
 
+/// What cannot be split into tokens is left for the compiler to name.
+fn check_tags(source: &str, syntax: SyntaxConfig) -> Result<()> {
+    let mut count = 0;
+    for (token, span) in tokenize(source, false, syntax).map_while(Result::ok) {
+        count = if matches!(token, Token::VariableStart | Token::BlockStart) { 0 } else { count + 1 };
+        ensure!(
+            count <= MAX_TOKENS_IN_TAG,
+            "line {} of the chat template has a tag of more than the limit of {MAX_TOKENS_IN_TAG} words and signs",
+            span.start_line
+        );
+    }
+    Ok(())
+}
+
 impl Template {
     pub fn load(files: &ModelFiles, options: &ChatOptions, role: Role) -> Result<Self> {
         let tokenizer_config = files.optional_json("tokenizer_config.json")?;
@@ -119,6 +137,7 @@ impl Template {
         let closed =
             Regex::new(r"(\{%[-+]?\s*)endgeneration(\s*[-+]?%\})")?.replace_all(&opened, "${1}endif${2}");
         let mut environment = python::environment()?;
+        check_tags(&closed, environment.syntax().clone())?;
         environment.set_fuel(Some(MAX_STEPS));
         let compile = || environment.add_template_owned(NAME, closed.into_owned());
         on_stack_of(COMPILER_STACK_BYTES, compile)?.context("the chat template is not valid Jinja")?;
