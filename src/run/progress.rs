@@ -4,6 +4,8 @@ use super::worker::Ended;
 use crate::engine::Usage;
 use crate::status_line::duration_text;
 
+const NEARLY_ALL: f64 = 0.99;
+
 pub struct Progress {
     label: &'static str,
     total: usize,
@@ -25,12 +27,14 @@ impl Progress {
     /// tokens: those done so far, against what the ended trials suggest for all.
     fn seconds_left(&self, ended: Ended) -> Option<f64> {
         let share = |done: u64, of_ended: usize| {
-            (done as f64 * ended.count as f64 / (of_ended * self.total) as f64).min(0.99)
+            (done as f64 * ended.count as f64 / (of_ended * self.total) as f64).min(NEARLY_ALL)
         };
         let done = (share(self.usage.prompt_tokens, ended.prompt_tokens)
             + share(self.usage.generated_tokens, ended.generated_tokens))
             / 2.0;
-        (ended.generated_tokens > 0).then(|| self.usage.seconds * (1.0 - done) / done)
+        // Short trials end first. Once the others have outlasted them, they say nothing of the rest.
+        let is_telling = done < NEARLY_ALL || 2 * ended.count > self.total;
+        (ended.generated_tokens > 0 && is_telling).then(|| self.usage.seconds * (1.0 - done) / done)
     }
 
     pub fn line(&self, ended: Ended) -> String {
@@ -72,5 +76,7 @@ mod tests {
             progress.line(ended),
             "Playing 2/100 trials, 10 tokens/s, 75% from cache, about 8m00s left"
         );
+        let shortest = Ended { count: 2, prompt_tokens: 80, generated_tokens: 2 };
+        assert!(progress.line(shortest).ends_with("time left unknown"));
     }
 }
