@@ -72,7 +72,7 @@ cp -r --parents README.md LICENSE docs suites/starter src/judge/*.txt kernels/st
 cp -r scripts/gpu-check.sh scripts/slurm "$root/scripts"
 
 # Each crate that is linked in, with the licence files that it ships.
-cargo tree --locked --features cuda --edges normal --prefix none --format '{p} {l}' | grep -v '^ibb-' |
+cargo tree --locked --package ibb-local --features cuda --edges normal --prefix none --format '{p} {l}' | grep -v '^ibb-' |
     sed 's/ (proc-macro)//; s/ (\*)$//' | sort -u | while read -r crate version licence; do
     printf '\n===== %s %s: %s\n\n' "$crate" "$version" "$licence"
     folder="$(grep -oP "\"manifest_path\":\"\K[^\"]*/\Q$crate-${version#v}\E(?=/Cargo.toml)" <<<"$metadata")"
