@@ -9,6 +9,7 @@ use std::process::Command;
 use common::hub::{COMMIT, Hub};
 use common::{BRIEF, Ran, Scratch, copy_folder, files_under, in_project};
 use serde_json::{Value, json};
+use tempfile::TempDir;
 
 const BUNDLE: &str = "bundle --model lab/tiny --judge lab/judge --out out";
 
@@ -317,6 +318,21 @@ fn the_release_archive_bundles_and_runs_outside_the_checkout() {
     .prints("pass^2");
 }
 
+/// In our own target folder, cargo would install the binary that it finds there and compile nothing.
+fn target_with_dependencies_alone() -> TempDir {
+    let built = Path::new(env!("CARGO_BIN_EXE_ibb-local")).parent().unwrap();
+    let target = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    for (folder, flags) in [(".fingerprint", "-at"), ("build", "-at"), ("deps", "-alt")] {
+        let copy = target.path().join("release").join(folder);
+        fs::create_dir_all(&copy).unwrap();
+        let entries = fs::read_dir(built.join(folder)).unwrap().map(Result::unwrap);
+        let is_ours = |name: &str| name.contains("ibb-") || name.contains("ibb_");
+        let theirs = entries.filter(|entry| !is_ours(&entry.file_name().to_string_lossy()));
+        Ran::of(Command::new("cp").arg(flags).arg(copy).args(theirs.map(|entry| entry.path()))).exits(0);
+    }
+    target
+}
+
 #[test]
 #[ignore = "builds the program again, which takes minutes"]
 fn cargo_install_from_git_gives_a_program_that_needs_no_checkout() {
@@ -334,12 +350,16 @@ fn cargo_install_from_git_gives_a_program_that_needs_no_checkout() {
     for arguments in ["add --all", "commit --quiet --message tree"] {
         git(&format!("--git-dir source/.git --work-tree {} {arguments}", in_project("").display()));
     }
-    let target = Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap();
-    let mut install = scratch.command_of(env!("CARGO"), "install --locked --root installed ibb-local --git");
-    Ran::of(
-        install.arg(format!("file://{}", scratch.path("source").display())).arg("--target-dir").arg(target),
-    )
-    .exits(0);
+    let target = target_with_dependencies_alone();
+    let mut install = scratch.command_of(
+        env!("CARGO"),
+        "install --locked --config profile.release.package.ibb-local.opt-level=0 --root installed ibb-local",
+    );
+    install.arg(format!("--git=file://{}", scratch.path("source").display()));
+    Ran::of(install.arg("--target-dir").arg(target.path()))
+        .exits(0)
+        .says("Compiling ibb-kernels")
+        .says("Compiling ibb-local");
     fs::remove_dir_all(scratch.path("source")).unwrap();
     Ran::of(
         &mut scratch
