@@ -163,15 +163,19 @@ fn from_details(score: &Value, transcript: &[Value]) -> Vec<Finding> {
     }));
     let locate = |(gate, text): (&str, String)| {
         let turn = turns_in(&text).next();
-        let names_it =
-            |call: &Value| call["function"]["name"].as_str().is_some_and(|name| text.contains(name));
-        let mut turns = transcript
+        let words: Vec<_> = text.split(|c: char| !c.is_alphanumeric() && c != '_').collect();
+        let mention = |call: &Value| words.iter().position(|&word| call["function"]["name"] == word);
+        // A sentence names the offending tool before any other.
+        let call = transcript
             .iter()
             .enumerate()
-            .filter(|(index, _)| gate != "A1" && turn.is_none_or(|turn| turn == *index));
-        let call = turns.find_map(|(turn, message)| {
-            Some((turn, message["tool_calls"].members().iter().position(names_it)?))
-        });
+            .filter(|(index, _)| gate != "A1" && turn.is_none_or(|turn| turn == *index))
+            .flat_map(|(turn, message)| {
+                let calls = message["tool_calls"].members().iter().enumerate();
+                calls.filter_map(move |(index, call)| Some((mention(call)?, (turn, index))))
+            })
+            .min()
+            .map(|(_, place)| place);
         Finding {
             gate: gate.to_owned(),
             turn: call.map(|(turn, _)| turn).or(turn),
