@@ -10,7 +10,7 @@ use super::settings::SuiteChoice;
 use super::suites::ChosenSuite;
 use crate::pyjson::Value;
 use crate::store::{Played, StoredRun, TrialKey};
-use crate::suite::{Case, Entry};
+use crate::suite::{Case, Entry, case_bank_hash};
 
 pub struct Archive {
     pub run: StoredRun,
@@ -18,6 +18,8 @@ pub struct Archive {
     pub chosen: ChosenSuite,
     /// The run's, in its order. One that the suite lacks is left out if it was never played.
     pub cases: Vec<Arc<Entry>>,
+    /// Whether the suite is as it was when the run was played.
+    pub is_unchanged: bool,
 }
 
 impl Archive {
@@ -49,7 +51,10 @@ impl Archive {
         let recorded = &run.meta["ibb_local"]["suite"]["fingerprint"];
         let is_unchanged = match recorded.as_str() {
             Some(fingerprint) => fingerprint == chosen.suite.fingerprint(),
-            None => run.meta["case_bank_hash"] == chosen.suite.case_bank_hash(),
+            // The reference harness hashes only the files that it was given.
+            None => [&chosen.suite.cases, &cases]
+                .iter()
+                .any(|cases| run.meta["case_bank_hash"] == case_bank_hash(cases).as_str()),
         };
         if !is_unchanged {
             tell!(
@@ -58,7 +63,7 @@ impl Archive {
                 run.path.display()
             );
         }
-        Ok(Self { run, before, chosen, cases })
+        Ok(Self { run, before, chosen, cases, is_unchanged })
     }
 }
 

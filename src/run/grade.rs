@@ -26,7 +26,7 @@ fn substance(score: &Value) -> Vec<Value> {
     own.into_iter().chain(gates).collect()
 }
 
-pub fn grade(Archive { run, before, chosen, cases }: Archive) -> Result<Graded, Failure> {
+pub fn grade(Archive { run, before, chosen, cases, .. }: Archive) -> Result<Graded, Failure> {
     let (mut changes, fingerprint) = (Vec::new(), chosen.suite.fingerprint());
     for entry in &cases {
         let case = entry.open();

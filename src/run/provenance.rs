@@ -10,7 +10,7 @@ use super::play::Candidate;
 use super::preflight::{Inputs, Setup};
 use crate::digest::sha256_hex;
 use crate::pyjson::{self, Value, object};
-use crate::suite::{Entry, Suite};
+use crate::suite::{Entry, Suite, case_bank_hash};
 
 /// Changes with any fix to the mocks, the turn loop or the dialect that can alter a transcript.
 const PLAY_RULES_VERSION: usize = 1;
@@ -37,7 +37,7 @@ impl Setup<'_> {
             "n_cases" => selection.cases.len(),
             "case_ids" => selection.cases.iter().map(|case| &case.id).collect::<Value>(),
             "case_meta" => Value::Object(selection.cases.iter().map(labels).collect()),
-            "case_bank_hash" => selection.chosen.suite.case_bank_hash(),
+            "case_bank_hash" => case_bank_hash(&selection.chosen.suite.cases),
             "started_at" => started_at,
             "candidate_model" => &settings.model,
             "candidate_base_url" => Value::Null,

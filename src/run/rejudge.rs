@@ -20,6 +20,7 @@ use crate::digest::sha256_hex;
 use crate::metrics::{Agreement, summarize};
 use crate::pyjson::{self, Object, Value, dumps, object};
 use crate::store::{self, RunFolder, TrialKey};
+use crate::suite::case_bank_hash;
 
 pub struct Rejudging<'a> {
     pub judge: JudgeSettings,
@@ -89,7 +90,11 @@ fn origin(run: &Path) -> String {
 }
 
 /// The stored run's, with all that concerns the judge replaced.
-fn manifest(Archive { run, before, chosen, .. }: &Archive, order: &Rejudging, judge: &LoneJudge) -> Manifest {
+fn manifest(
+    Archive { run, before, chosen, is_unchanged, .. }: &Archive,
+    order: &Rejudging,
+    judge: &LoneJudge,
+) -> Manifest {
     let (old, cases, judging) = (&run.meta, &before.subject.summary.cases, &order.judge.judging);
     let mut common = Value::from(Object::from_iter(
         old.entries().filter(|(key, _)| *key != "ibb_local").map(|(key, value)| (key.clone(), value.clone())),
@@ -98,13 +103,15 @@ fn manifest(Archive { run, before, chosen, .. }: &Archive, order: &Rejudging, ju
         ("run_id", order.run_id.into()),
         ("n_cases", cases.len().into()),
         ("case_ids", cases.iter().map(|case| &case.id).collect()),
-        ("case_bank_hash", chosen.suite.case_bank_hash().into()),
         ("started_at", now().into()),
         ("judge_model", Value::from(&order.judge.model)),
         ("judge_base_url", Value::Null),
         ("judge_extra_body", object! {}),
     ] {
         common.set(key, value);
+    }
+    if !is_unchanged {
+        common.set("case_bank_hash", case_bank_hash(&chosen.suite.cases));
     }
     let mut ours = old.get("ibb_local").cloned().unwrap_or_else(|| {
         let identity =

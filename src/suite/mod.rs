@@ -45,7 +45,6 @@ pub struct Suite {
     pub name: String,
     /// In discovery order.
     pub cases: Vec<Arc<Entry>>,
-    case_bank_hash: String,
     prompt_hash: String,
     prompt_fingerprint: String,
     tools_fingerprint: String,
@@ -68,14 +67,10 @@ impl Suite {
     fn from_files(name: String, case_files: Vec<CaseFile>, reference: &Reference) -> Result<Suite> {
         ensure!(!case_files.is_empty(), "{name} holds no case files; name a folder of *.json cases");
         let cases = parse_cases(case_files, &Arc::new(reference.clone()))?;
-        let mut by_path: Vec<_> = cases.iter().collect();
-        by_path.sort_by_key(|case| &case.path);
-        let case_bank_hash = short_hash(by_path.iter().map(|case| case.bytes.as_slice()));
         let tools = reference.tools.values().map(reference::Tool::substance).collect();
         Ok(Suite {
             name,
             cases,
-            case_bank_hash,
             prompt_hash: reference.prompt_hash.clone(),
             prompt_fingerprint: sha256_hex(reference.prompt.as_bytes()),
             tools_fingerprint: sha256_hex(dumps(&tools).as_bytes()),
@@ -87,11 +82,6 @@ impl Suite {
         let mut fingerprints: Vec<_> = self.cases.iter().map(|case| case.fingerprint.as_str()).collect();
         fingerprints.sort_unstable();
         sha256_hex(fingerprints.concat().as_bytes())
-    }
-
-    /// The reference harness's hash of the case files' bytes.
-    pub fn case_bank_hash(&self) -> &str {
-        &self.case_bank_hash
     }
 
     /// The reference harness's hash of the prompt file's bytes.
@@ -115,6 +105,13 @@ impl Suite {
         ensure!(limit != Some(0), "--limit 0 leaves no case; give 1 or more");
         Ok(select::spread_over_domains(matching, limit.unwrap_or(usize::MAX)))
     }
+}
+
+/// The reference harness's hash of the case files' bytes.
+pub fn case_bank_hash(cases: &[Arc<Entry>]) -> String {
+    let mut by_path: Vec<_> = cases.iter().collect();
+    by_path.sort_by_key(|case| &case.path);
+    short_hash(by_path.iter().map(|case| case.bytes.as_slice()))
 }
 
 pub fn starter_files() -> Vec<CaseFile> {

@@ -63,7 +63,7 @@ fn replayed_runs_match_the_references_folders() {
         let path_of = |line: &Value| fixture::shared("indicbankbench/case_bank").join(str_of(&line["case"]));
         let paths: Vec<_> = lines.iter().filter(|line| line["pass"] == Value::from(1)).map(path_of).collect();
         let suite = Suite::load(&paths, &fixture::shared_reference()).unwrap();
-        assert_eq!(meta["case_bank_hash"], suite.case_bank_hash());
+        assert_eq!(meta["case_bank_hash"], crate::suite::case_bank_hash(&suite.cases).as_str());
         assert_eq!(meta["prompt_hash"], suite.prompt_hash());
 
         for line in &lines {
