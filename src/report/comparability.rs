@@ -79,7 +79,11 @@ impl<'a> Runs<'a> {
         for (run, name) in &self.0 {
             let holder = parents.iter().fold(&run.summary.meta, |value, &key| &value[key]);
             if holder.is_truthy() {
-                by_value.entry(dumps(&holder[key])).or_default().push(name);
+                let value = dumps(&holder[key]);
+                by_value
+                    .entry(if value == "null" { "unset".to_owned() } else { value })
+                    .or_default()
+                    .push(name);
             }
         }
         let is_hash = key.ends_with("sha256") || *key == "fingerprint";

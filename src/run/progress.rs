@@ -33,8 +33,7 @@ impl Progress {
             + share(self.usage.generated_tokens, ended.generated_tokens))
             / 2.0;
         // Short trials end first. Once the others have outlasted them, they say nothing of the rest.
-        let is_telling = done < NEARLY_ALL || 2 * ended.count > self.total;
-        (ended.generated_tokens > 0 && is_telling).then(|| self.usage.seconds * (1.0 - done) / done)
+        (ended.generated_tokens > 0 && done < NEARLY_ALL).then(|| self.usage.seconds * (1.0 - done) / done)
     }
 
     pub fn line(&self, ended: Ended) -> String {
@@ -77,6 +76,8 @@ mod tests {
             "Playing 2/100 trials, 10 tokens/s, 75% from cache, about 8m00s left"
         );
         let shortest = Ended { count: 2, prompt_tokens: 80, generated_tokens: 2 };
-        assert!(progress.line(shortest).ends_with("time left unknown"));
+        for count in [2, 80] {
+            assert!(progress.line(Ended { count, ..shortest }).ends_with("time left unknown"));
+        }
     }
 }

@@ -20,8 +20,15 @@ function plot(points) {
       svg("title", {}, label),
       svg("circle", { cx: x(once.value), cy: y(all.value), r: 9 }),
       svg("text", { class: "number", x: x(once.value), y: y(all.value) + 4, "text-anchor": "middle" }, String(index + 1))));
+  const covered = points.map(({ all, once }, index) => {
+    const here = points.flatMap((other, at) => (other.all.value === all.value && other.once.value === once.value ? [at + 1] : []));
+    const [anchor, side] = once.value > 0.75 ? ["end", -10] : ["start", 10];
+    return here.length > 1 && here[0] === index + 1
+      ? svg("text", { x: x(once.value) + side, y: y(all.value) - 8, "text-anchor": anchor }, `also ${here.slice(1).join(", ")}`)
+      : [];
+  });
   const drawing = svg("svg", { viewBox: "-18 0 366 344", "aria-hidden": "true" },
-    grid, line("diagonal", 0, 0, 1, 1), bars, marks.reverse(),
+    grid, line("diagonal", 0, 0, 1, 1), bars, marks.reverse(), covered,
     svg("text", { x: x(0.5), y: 340, "text-anchor": "middle" }, "passed at least once"),
     svg("text", { transform: `translate(-6 ${y(0.5)}) rotate(-90)`, "text-anchor": "middle" }, "passed every time"));
   const legend = points.map(({ all, once, label, filters }, index) =>
