@@ -8,10 +8,13 @@ use candle_core::quantized::{GgmlDType, QMatMul, QTensor};
 use candle_core::{Device, Module, Tensor};
 use criterion::measurement::WallTime;
 use criterion::{BenchmarkGroup, BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
+use ibb_engine::model::Quantisation;
 use ibb_kernels::{
-    Attention, Backend, Batch, HeadTransform, Heads, PAGE_TOKENS, PoolBatch, Quantisation, Quantised, Row,
-    SampleRequest, SamplingParams, SlotWrite, ThreadPool,
+    Attention, Backend, Batch, HeadTransform, Heads, NarrowRows, PAGE_TOKENS, PoolBatch, Row, SampleRequest,
+    SamplingParams, SlotWrite, ThreadPool,
 };
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
 use rayon::prelude::*;
 
 fn random(rows: usize, width: usize) -> Tensor {
@@ -61,8 +64,9 @@ fn linear(criterion: &mut Criterion, backend: &impl Backend) {
 fn quantised(criterion: &mut Criterion, backend: &impl Backend) {
     let weights = random(OUTPUTS, INPUTS);
     for (format, dtype) in [(Quantisation::Q8_0, GgmlDType::Q8_0), (Quantisation::Q4K, GgmlDType::Q4K)] {
-        let blocks = Quantised::new(&weights, format).unwrap();
-        let ours: Vec<_> = (0..LAYERS).map(|_| backend.quantised_matrix(&blocks).unwrap()).collect();
+        let rows =
+            NarrowRows::random(format.layout(INPUTS), OUTPUTS, false, &mut ChaCha8Rng::seed_from_u64(0));
+        let ours: Vec<_> = (0..LAYERS).map(|_| backend.narrow_matrix(&rows).unwrap()).collect();
         let theirs: Vec<_> = (0..LAYERS)
             .into_par_iter()
             .map(|_| QMatMul::from_qtensor(QTensor::quantize(&weights, dtype).unwrap()).unwrap())

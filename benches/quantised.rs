@@ -5,14 +5,14 @@ mod common;
 
 use common::{median, time};
 use ibb_bench::LoadedModel;
-use ibb_kernels::Quantisation;
+use ibb_engine::model::Quantisation;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 const FORMATS: [Option<Quantisation>; 3] = [None, Some(Quantisation::Q8_0), Some(Quantisation::Q4K)];
-const PROMPT_TOKENS: usize = 1000;
+const PROMPT_TOKENS: usize = 256;
 const BATCHES: [usize; 2] = [1, 24];
-const STEPS: usize = 16;
+const STEPS: usize = 4;
 const ROUNDS: usize = 3;
 
 fn main() {
@@ -20,7 +20,7 @@ fn main() {
         return;
     }
     let mut subjects = FORMATS.map(|format| {
-        LoadedModel::load_as(&common::model(), &common::device(), 2 * PROMPT_TOKENS, format).unwrap()
+        LoadedModel::load_as(&common::model(), &common::device(), 8 * PROMPT_TOKENS, format).unwrap()
     });
     println!(
         "{} on {}: tokens/s of prefill, and of decode in batches of {BATCHES:?}",

@@ -19,17 +19,15 @@ import torch
 import transformers
 from fixtures import layouts
 from fixtures.configs import TINY_VOCABULARY, tiny_configs
+from fixtures.oracle import DECODED, FIXTURES, load_in_bf16, load_oracle, write_expected
 from gpu_check.checkpoints import randomise
-from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures"
 REAL_MODELS = [
     "ibm-granite/granite-4.0-350m",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "HuggingFaceTB/SmolLM3-3B",
 ]
-DECODED = 8
 # The adapters, keyed by the tiny model that each is for.
 ADAPTERS: dict[str, dict[str, Any]] = {
     "qwen2": {
@@ -44,39 +42,6 @@ ADAPTERS: dict[str, dict[str, Any]] = {
 
 def write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n")
-
-
-def load_oracle(source: str | Path, attention: str) -> Any:
-    """The model in f32, but with the embedding scales that it has when loaded in bf16."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        source, dtype=torch.float32, attn_implementation=attention
-    ).float()
-    for name, buffer in model.named_buffers():
-        if name.endswith("embed_scale"):
-            buffer.copy_(buffer.bfloat16())
-    return model
-
-
-def load_in_bf16(folder: Path) -> Any:
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.bfloat16, attn_implementation="eager", experts_implementation="eager"
-    )
-
-
-def last_logits(model: Any, tokens: list[int]) -> torch.Tensor:
-    logits: torch.Tensor = model(torch.tensor([tokens]), logits_to_keep=DECODED, use_cache=False).logits
-    return logits[0].float()
-
-
-def write_expected(model: Any, tokens: list[int], path: Path, in_bf16: Any = None) -> None:
-    """Stores the last positions' logits: the likeliest tokens', and 300 spread over the rest."""
-    logits = last_logits(model, tokens)
-    spread = torch.linspace(0, logits.shape[1] - 1, 300).long()
-    columns = torch.cat([logits.topk(20).indices.flatten(), spread]).unique()
-    tensors = {"tokens": torch.tensor(tokens), "columns": columns, "logits": logits[:, columns]}
-    if in_bf16 is not None:
-        tensors["bf16_error"] = (last_logits(in_bf16, tokens) - logits).abs().max() / logits.std()
-    save_file({name: tensor.float().contiguous() for name, tensor in tensors.items()}, path)
 
 
 def make_tiny() -> None:

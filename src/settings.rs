@@ -6,8 +6,9 @@ use anyhow::Result;
 use ibb_benchmark::judge::Prompts;
 use ibb_chat::ChatOptions;
 use ibb_engine::devices::Resources;
+use ibb_engine::model::Quantisation;
 use ibb_hub::Source;
-use ibb_kernels::{Quantisation, SamplingParams};
+use ibb_kernels::SamplingParams;
 use ibb_results::record::{Generation, Shard};
 
 const DEFAULT_REASONING_TOKENS: usize = 4096;

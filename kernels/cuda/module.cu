@@ -5,6 +5,7 @@
 #include "dequantize.cuh"
 #include "gated_delta_net.cuh"
 #include "matmul.cuh"
+#include "matmul_tensor.cuh"
 #include "moe.cuh"
 #include "rope.cuh"
 #include "rowwise.cuh"

@@ -4,7 +4,7 @@ use anyhow::Result;
 use candle_core::Tensor;
 use serde::{Deserialize, Serialize};
 
-use crate::{Batch, HostMatrix, HostWeights, Quantised, Row, SampleRequest, SampledToken};
+use crate::{Batch, HostMatrix, HostWeights, NarrowMatrix, Row, SampleRequest, SampledToken};
 
 /// An operation ran out of device memory and may succeed with fewer rows. Test for it with
 /// `anyhow::Error::is`.
@@ -219,9 +219,10 @@ pub trait Backend: Send + Sync + Sized + 'static {
 
     fn matrix(&self, weights: &dyn HostMatrix) -> Result<Self::Matrix>;
     fn gated_matrix(&self, gate_then_up: &dyn HostMatrix) -> Result<Self::GatedMatrix>;
-    /// A quantised matrix cannot serve as an embedding table.
-    fn quantised_matrix(&self, weights: &Quantised) -> Result<Self::Matrix>;
-    fn quantised_gated_matrix(&self, gate_then_up: &Quantised) -> Result<Self::GatedMatrix>;
+    /// The layout must [fit the kernels](crate::Layout::fits_kernels). A matrix with an order of its inputs
+    /// cannot serve as an embedding table.
+    fn narrow_matrix(&self, weights: &dyn NarrowMatrix) -> Result<Self::Matrix>;
+    fn narrow_gated_matrix(&self, gate_then_up: &dyn NarrowMatrix) -> Result<Self::GatedMatrix>;
     fn vector(&self, values: &Tensor) -> Result<Self::Vector>;
     fn moe(&self, experts: Experts<Self>) -> Result<Self::Moe>;
     fn cache(&self, heads: Heads, pages: usize) -> Result<Self::Cache>;
@@ -294,7 +295,12 @@ pub trait Backend: Send + Sync + Sized + 'static {
     fn operand(&self, x: &Self::Rows, norm: Option<&Norm<Self>>, out: &mut Self::Operand) -> Result<()>;
 
     /// `out = x · weightsᵀ`.
-    fn linear(&self, x: &Self::Operand, weights: &Self::Matrix, out: &mut Self::Rows) -> Result<()>;
+    fn linear(&self, x: &Self::Operand, weights: &Self::Matrix, out: &mut Self::Rows) -> Result<()> {
+        self.linear_stacked(x, std::slice::from_ref(weights), out)
+    }
+
+    /// The same for weights whose rows are in several matrices, as when those have different formats.
+    fn linear_stacked(&self, x: &Self::Operand, parts: &[Self::Matrix], out: &mut Self::Rows) -> Result<()>;
 
     /// `sum += factor · x · weightsᵀ`.
     fn linear_add(

@@ -5,7 +5,7 @@ use anyhow::{Result, bail};
 use candle_core::{Storage, Tensor, WithDType};
 use half::bf16;
 
-use crate::{Backend, Quantisation, Quantised};
+use crate::{Backend, NarrowMatrix};
 
 /// A row-major matrix in a file or in the host's memory.
 pub trait HostMatrix: Sync {
@@ -42,21 +42,14 @@ impl HostMatrix for Tensor {
 /// A matrix in the format that a backend is to keep it in.
 pub enum HostWeights {
     Bf16(Box<dyn HostMatrix>),
-    Quantised(Quantised),
+    Narrow(Box<dyn NarrowMatrix>),
 }
 
 impl HostWeights {
-    pub fn new(matrix: Box<dyn HostMatrix>, format: Option<Quantisation>) -> Result<Self> {
-        match format {
-            Some(format) => Quantised::new(&*matrix, format).map(Self::Quantised),
-            None => Ok(Self::Bf16(matrix)),
-        }
-    }
-
     pub fn load<B: Backend>(&self, backend: &B) -> Result<B::Matrix> {
         match self {
             Self::Bf16(matrix) => backend.matrix(&**matrix),
-            Self::Quantised(blocks) => backend.quantised_matrix(blocks),
+            Self::Narrow(matrix) => backend.narrow_matrix(&**matrix),
         }
     }
 
@@ -64,7 +57,7 @@ impl HostWeights {
     pub fn load_gated<B: Backend>(&self, backend: &B) -> Result<B::GatedMatrix> {
         match self {
             Self::Bf16(matrix) => backend.gated_matrix(&**matrix),
-            Self::Quantised(blocks) => backend.quantised_gated_matrix(blocks),
+            Self::Narrow(matrix) => backend.narrow_gated_matrix(&**matrix),
         }
     }
 }

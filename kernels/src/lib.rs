@@ -10,8 +10,8 @@ mod cpu;
 pub mod cuda;
 mod heap;
 mod host_matrix;
+mod narrow;
 mod portable;
-mod quantised;
 mod routing;
 mod sampling;
 
@@ -23,6 +23,6 @@ pub use batch::{Batch, PAGE_TOKENS, PageCopy, PoolBatch, Row, SlotWrite, StateRu
 pub use cpu::{Cpu, Roofline, SimdLevel, ThreadPool};
 pub use heap::release_freed_memory;
 pub use host_matrix::{HostMatrix, HostWeights};
+pub use narrow::{Code, Dequantized, Layout, NarrowMatrix, NarrowRows, Number, Offset, Repeated, RowWriter};
 pub use portable::Portable;
-pub use quantised::{Quantisation, Quantised};
 pub use sampling::{SampleRequest, SampledToken, SamplingParams};

@@ -173,31 +173,68 @@ fn experts_agree() {
     }
 }
 
-fn quantised<B: Backend>(backend: &B, format: Quantisation, rows: usize) -> Result<Output> {
-    let (x, weights) = (
-        operand(backend, &random(1, 140, 1280).narrow(0, 0, rows)?)?,
-        Quantised::new(&random(2, 76, 1280), format)?,
-    );
-    let (mut out, mut gated) = (backend.empty()?, backend.empty_operand()?);
-    backend.linear(&x, &backend.quantised_matrix(&weights)?, &mut out)?;
-    backend.linear_gated(&x, &backend.quantised_gated_matrix(&weights)?, Activation::Silu, &mut gated)?;
-    // The gated values are products of two sums.
-    let gated = read(backend, &gated, 38)?.into_iter().map(|row| row.into_iter().map(|value| value / 50.0));
-    Ok(values(backend, &out)?
-        .into_iter()
-        .zip(gated)
-        .map(|(row, gated)| row.into_iter().chain(gated).collect())
-        .collect())
+const NARROW_INPUTS: usize = 1120;
+
+/// Every use of narrow matrices of one layout, side by side, for some rows of a larger batch.
+fn narrow<B: Backend>(backend: &B, layout: Layout, is_reordered: bool, rows: usize) -> Result<Output> {
+    let rng = &mut ChaCha8Rng::seed_from_u64(2);
+    let mut weights = |rows: usize, inputs: usize| {
+        let layout = Layout { inputs, group: layout.group.min(inputs), ..layout };
+        NarrowRows::random(layout, rows, is_reordered, rng)
+    };
+    let x = operand(backend, &random(1, 30, NARROW_INPUTS).narrow(0, 0, rows)?)?;
+    let (mut stacked, mut gated, mut mixed) = (backend.empty()?, backend.empty_operand()?, backend.empty()?);
+    let tall = weights(76, NARROW_INPUTS);
+    let parts = [backend.narrow_matrix(&tall)?, backend.narrow_matrix(&weights(5, NARROW_INPUTS))?];
+    backend.linear_stacked(&x, &parts, &mut stacked)?;
+    backend.linear_gated(&x, &backend.narrow_gated_matrix(&tall)?, Activation::Silu, &mut gated)?;
+
+    let mut expert = |_| {
+        let gate_up = backend.narrow_gated_matrix(&weights(64, NARROW_INPUTS))?;
+        Ok((gate_up, backend.narrow_matrix(&weights(NARROW_INPUTS, 32))?))
+    };
+    let (gate_up, down) = (0..3).map(&mut expert).collect::<Result<_>>()?;
+    let (scales, activation) = (vec![1.0; 3], Activation::Silu);
+    let experts =
+        Experts { gate_up, down, scales, correction_bias: None, biases: None, top_k: 2, activation };
+    let router = backend.upload(&random(2, 30, 3).narrow(0, 0, rows)?)?;
+    backend.experts(&x, &router, &backend.moe(experts)?, &mut mixed)?;
+
+    let results = [values(backend, &stacked)?, read(backend, &gated, 38)?, values(backend, &mixed)?];
+    Ok((0..rows).map(|row| results.iter().flat_map(|result| result[row].clone()).collect()).collect())
 }
 
 #[test]
-fn quantised_matmuls_agree_and_give_a_row_the_same_bits_in_any_batch() {
-    for format in [Quantisation::Q8_0, Quantisation::Q4K] {
-        // The CPU backend rounds the weights on to bf16.
-        assert_agrees!(quantised(format, 140), 1e-2);
-        for ((_, one), (_, many)) in cpus(1).zip(cpus(7)) {
-            assert_eq!(quantised(&many, format, 1).unwrap(), quantised(&one, format, 140).unwrap()[..1]);
+fn narrow_matmuls_agree_and_give_a_row_the_same_bits_in_any_batch() {
+    for (index, layout) in Layout::samples(NARROW_INPUTS).into_iter().enumerate() {
+        let is_reordered = index % 4 == 3;
+        assert_agrees!(narrow(layout, is_reordered, 30), 1e-5, 1e-2);
+        for ((_, one), (_, many)) in cpus(1).zip(cpus(2)) {
+            let together = narrow(&one, layout, is_reordered, 30).unwrap();
+            for rows in 1..=4 {
+                assert_eq!(
+                    narrow(&many, layout, is_reordered, rows).unwrap(),
+                    together[..rows],
+                    "{layout:?}"
+                );
+            }
         }
+    }
+}
+
+fn narrow_embedding<B: Backend>(backend: &B, layout: Layout) -> Result<Output> {
+    let table = NarrowRows::random(layout, 83, false, &mut ChaCha8Rng::seed_from_u64(1));
+    let rows = [82, 0, 17, 63, 64].map(|token| Row { token, position: 0, table: 0 }).into();
+    let (batch, plan, mut out) =
+        (Batch { rows, ..Batch::default() }, &mut B::Plan::default(), backend.empty()?);
+    backend.embed(&backend.narrow_matrix(&table)?, &backend.begin(&batch, &[], plan)?, 1.5, &mut out)?;
+    values(backend, &out)
+}
+
+#[test]
+fn a_narrow_table_gives_its_exact_values() {
+    for layout in Layout::samples(288) {
+        assert_agrees!(narrow_embedding(layout), f32::MIN_POSITIVE);
     }
 }
 

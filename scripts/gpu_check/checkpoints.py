@@ -12,6 +12,7 @@ Weights = dict[str, torch.Tensor]
 
 FP8_BLOCK = 128
 MXFP4_BLOCK = 32
+GPTQ_GROUP = 128
 
 
 def randomise(model: Any) -> None:
@@ -98,9 +99,31 @@ def to_mxfp4(weights: Weights) -> Json:
     return {"quant_method": "mxfp4"}
 
 
+def to_gptq(weights: Weights) -> Json:
+    """Four bits, with the inputs in the order of their activations, here a random one for each width."""
+    orders: dict[int, torch.Tensor] = {}
+    for name in [name for name in weights if name.endswith("_proj.weight")]:
+        weight = weights.pop(name)
+        rows, columns = weight.shape
+        groups = orders.setdefault(columns, torch.randperm(columns, device=weight.device) // GPTQ_GROUP)
+        # The scales are powers of two, so that bf16 holds the dequantised values exactly.
+        least = (weight.float().std() / 3).log2().round()
+        scales = 2.0 ** (least + torch.randint(2, (-(-columns // GPTQ_GROUP), rows), device=weight.device))
+        codes = (weight.T / scales[groups]).round().clamp(-8, 7)
+        weight.copy_((codes * scales[groups]).T)
+        shifts = 4 * torch.arange(8, device=weight.device).view(1, 8, 1)
+        module = name.removesuffix(".weight")
+        weights[f"{module}.qweight"] = ((codes.long() + 8).reshape(-1, 8, rows) << shifts).sum(1).int()
+        weights[f"{module}.qzeros"] = torch.full((len(scales), rows // 8), 0x77777777, dtype=torch.int32)
+        weights[f"{module}.scales"] = scales.half()
+        weights[f"{module}.g_idx"] = groups.int()
+    return {"quant_method": "gptq", "bits": 4, "group_size": GPTQ_GROUP, "desc_act": True}
+
+
 def save(model: Any, number_format: str, folder: Path) -> None:
     """Writes the checkpoint. A narrow format leaves the model with the values that it stands for."""
     weights = model.state_dict()
     if number_format != "bf16":
-        model.config.quantization_config = {"fp8": to_fp8, "mxfp4": to_mxfp4}[number_format](weights)
+        converters = {"fp8": to_fp8, "gptq": to_gptq, "mxfp4": to_mxfp4}
+        model.config.quantization_config = converters[number_format](weights)
     model.save_pretrained(folder, state_dict=weights)

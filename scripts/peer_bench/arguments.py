@@ -95,7 +95,7 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("--model", required=True, help="a hub id or a folder")
+    add("--model", required=True, help="a hub id, a folder, or the file of --gguf")
     add("--json", action="store_true", help="print JSON instead of a table")
     add(
         "--binary",
@@ -109,7 +109,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--vllm", type=_environment, metavar="ENV", help="a Python environment with vLLM's CPU backend")
     add("--openvino", type=_environment, metavar="ENV", help="one with openvino-genai and optimum-intel")
     add("--server", type=_program, metavar="PATH", help="a llama-server built for this CPU")
-    add("--gguf", type=Path, metavar="FILE", help="the model for llama-server, converted to bf16")
+    add("--gguf", type=Path, metavar="FILE", help="for llama-server: --model itself, or it in bf16")
     add(
         "--work",
         type=Path,

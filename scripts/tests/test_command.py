@@ -111,6 +111,10 @@ class Command(WithCommand):
                 (self.folder / "model.gguf").write_bytes(content)
                 self.assert_refused_at_once(message)
 
+    def test_quantised_weights_are_taken_if_both_sides_read_the_same_file(self) -> None:
+        (self.folder / "model.gguf").write_bytes(gguf(Q8_0))
+        self.assert_fails(1, "llama-server generated", "--model", "./model.gguf", fault="short-reply")
+
     def test_a_side_that_does_other_work_ends_the_benchmark(self) -> None:
         self.assert_fails(1, "llama-server generated 3 tokens, not 4", fault="short-reply")
         self.assert_fails(1, "llama-server read 65 prompt tokens, not 64", fault="longer-prompt")

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use ibb_kernels::Quantisation;
+use ibb_engine::model::Quantisation;
 
 use super::chat_flags::CandidateChat;
 use super::flags::{MachineFlags, SourceFlags};

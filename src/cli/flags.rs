@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use ibb_engine::devices::{DeviceChoice, DeviceList, Resources};
+use ibb_engine::model::Quantisation;
 use ibb_hub::Source;
-use ibb_kernels::Quantisation;
 
 use super::chat_flags::JudgeChat;
 use super::values;

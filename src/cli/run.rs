@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use ibb_engine::devices::Gpus;
-use ibb_kernels::Quantisation;
+use ibb_engine::model::Quantisation;
 use ibb_results::record::{Generation, MAX_PASSES, Shard};
 
 use super::chat_flags::CandidateChat;

@@ -98,13 +98,13 @@ pub fn pull(arguments: PullArguments) -> Result<ExitCode, Failure> {
     let Pulled { models, suite } = arguments.transfer()?.pull()?;
     let (record, models) = (suite.record_of(&suite.suite.cases), models.iter().map(|(_, model)| model));
     print(&if as_json {
-        let models = models.map(|model| json!({ "name": model.name, "revision": model.commit(), "path": model.dir.display().to_string() }));
+        let models = models.map(|model| json!({ "name": model.name, "revision": model.commit(), "path": model.path().display().to_string() }));
         json_text(
             &json!({ "cache": cache_dir().display().to_string(), "models": Vec::from_iter(models), "suite": record }),
         )
     } else {
         let models: String =
-            models.map(|model| format!("{} is in {}\n", model.name, model.dir.display())).collect();
+            models.map(|model| format!("{} is in {}\n", model.name, model.path().display())).collect();
         format!(
             "{models}The suite {} has {} cases.\nA run of these now works with --offline.",
             suite.suite.name,

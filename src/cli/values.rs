@@ -2,7 +2,7 @@
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ibb_engine::devices::{Datasheet, Gpus, MAX_DEVICES};
-use ibb_kernels::Quantisation;
+use ibb_engine::model::Quantisation;
 use ibb_results::record::Shard;
 
 pub fn positive(text: &str) -> Result<usize, String> {

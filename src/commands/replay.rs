@@ -89,7 +89,7 @@ pub fn replay(run: &StoredRun, settings: &ReplaySettings) -> Result<Replay, Fail
     let shape = workload::of_candidate(&model.metadata, generation.max_tokens, &cases, 1)?;
     let deployment = shape.deploy(model.clone(), &machine)?;
 
-    let backend = machine.backend_name();
+    let backend = machine.backend_name_for(&model.weights);
     let read = |planned: &PlannedTrial| {
         let played = run.played(planned.key())?;
         let trace = played.trace.candidate.unwrap_or_default();

@@ -4,10 +4,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use ibb_chat::{Chat, ChatOptions, Sandbox};
-use ibb_engine::model::{self, ADAPTER_CONFIG, Adapter, Cost, ModelSpec, StoredModel};
+use ibb_engine::model::{self, ADAPTER_CONFIG, Adapter, Quantisation, StoredModel};
 use ibb_files::Role;
 use ibb_hub::{ModelFiles, Source};
-use ibb_kernels::Quantisation;
 
 const WEIGHTS: &str = "model.safetensors";
 const WEIGHT_INDEX: &str = "model.safetensors.index.json";
@@ -54,12 +53,6 @@ pub fn load_chat(
     let options = ChatOptions { preset_tools_in_prompt, ..options.clone() };
     let program = std::env::current_exe().context("cannot find this program's own file")?;
     Chat::load(files, adapter, &options, role, Some(Sandbox { program }))
-}
-
-/// Counts a model's sizes without its weights.
-pub fn cost_from_config(files: &ModelFiles, quantisation: Option<Quantisation>) -> Result<Cost> {
-    Cost::of_spec(ModelSpec { quantisation, ..model::describe(files)? })
-        .with_context(|| format!("{} cannot be right; correct its sizes", files.config_path().display()))
 }
 
 /// Downloads the weights if need be, and checks them against the config without reading them.

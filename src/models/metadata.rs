@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use ibb_chat::{Chat, ChatOptions};
+use ibb_engine::model::Quantisation;
 use ibb_engine::model::{self, Adapter};
 use ibb_files::Role;
 use ibb_files::hashed::{FileChanged, HashedFiles};
 use ibb_files::input::read_json;
 use ibb_hub::{ModelFiles, Source};
-use ibb_kernels::Quantisation;
 
 use super::folder::{load_chat, locate};
 use super::limits::Limits;
@@ -53,8 +53,10 @@ impl ModelMetadata {
         let hashed = source.digests.hash(&early_files(&files, adapter))?;
         let (adapter, chat) = hashed.while_unchanged(|| {
             // The config was read before it could be hashed.
-            let config: serde_json::Value = read_json(&files.config_path())?;
-            ensure!(config == files.config, FileChanged(files.config_path()));
+            if files.gguf.is_none() {
+                let config: serde_json::Value = read_json(&files.config_path())?;
+                ensure!(config == files.config, FileChanged(files.config_path()));
+            }
             Ok((adapter.map(Adapter::open).transpose()?, load_chat(&files, adapter, options, role)?))
         })?;
         ensure!(
@@ -79,7 +81,10 @@ impl ModelMetadata {
 
 /// Those of the recorded files that are on disk before the model's weights are.
 fn early_files(files: &ModelFiles, adapter: Option<&Path>) -> Vec<PathBuf> {
-    let tokenizers = [files.dir.as_path()].into_iter().chain(adapter).map(|dir| dir.join("tokenizer.json"));
-    let others = [files.config_path()].into_iter().chain(adapter.into_iter().flat_map(Adapter::files));
+    // A GGUF file is hashed with the weights, and its header is compared then.
+    let own = files.gguf.is_none().then_some(files.dir.as_path());
+    let tokenizers = own.into_iter().chain(adapter).map(|dir| dir.join("tokenizer.json"));
+    let others =
+        own.map(|_| files.config_path()).into_iter().chain(adapter.into_iter().flat_map(Adapter::files));
     others.chain(tokenizers).filter(|path| path.is_file()).collect()
 }

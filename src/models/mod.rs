@@ -9,7 +9,7 @@ mod metadata;
 mod progress;
 mod resolved;
 
-pub use folder::{cost_from_config, load_chat, locate, open_weights};
+pub use folder::{load_chat, locate, open_weights};
 pub use host::{Deployment, ModelHost, Phase, UsageSink};
 pub use limits::Limits;
 pub use metadata::ModelMetadata;

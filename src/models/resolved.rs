@@ -4,12 +4,12 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use ibb_chat::{Chat, ToolPlace};
+use ibb_engine::model::Quantisation;
 use ibb_engine::model::{self, Adapter, StoredModel};
 use ibb_files::digest::sha256_hex;
 use ibb_files::hashed::FileChanged;
 use ibb_files::input::{GENERATED_BYTES, read_text};
 use ibb_hub::Source;
-use ibb_kernels::Quantisation;
 use ibb_pyjson::{Value, object};
 
 use super::folder::open_weights;
@@ -40,10 +40,14 @@ impl ResolvedModel {
         let weights = files.weights()?;
         let hashed = hashed.and(source.digests.hash(&weights)?);
         let (mut model, digests) = hashed.while_unchanged(|| {
+            let digest = |path: &Path| match &files.gguf {
+                Some(gguf) if gguf.path() == path => Ok(gguf.parts[0].header_sha256.clone()),
+                _ => text_digest(path),
+            };
             let mut digests = object! {
                 "weights_sha256" => source.digests.of_each(&weights)?,
-                "config_sha256" => text_digest(&files.config_path())?,
-                "tokenizer_sha256" => text_digest(&chat.origin.file)?,
+                "config_sha256" => digest(&files.config_path())?,
+                "tokenizer_sha256" => digest(&chat.origin.file)?,
             };
             if let Some([config, weights]) = adapter_files {
                 digests.set(
@@ -56,15 +60,7 @@ impl ResolvedModel {
         // An index that was rewritten meanwhile could name shards that were not hashed.
         ensure!(files.weights()? == weights, FileChanged(files.dir.clone()));
         model.hashed = hashed;
-        let quantised = quantisation.map(|format| {
-            let shares = model
-                .formats
-                .iter()
-                .map(|&(format, share)| format!("{:.0}% {}", 100.0 * share, format_name(format)));
-            let shares = Vec::from_iter(shares).join(", ");
-            format!("is quantised to {} ({shares}), so its replies are not the bf16 model's.", format.name())
-        });
-        let departures = [adapted, quantised, model.spec.caveat.clone()]
+        let departures = [adapted, format_note(&model), unapplied_note(&model), model.spec.caveat.clone()]
             .into_iter()
             .flatten()
             .chain(chat.notes())
@@ -80,6 +76,14 @@ impl ResolvedModel {
         self.digests == other.digests && self.weights.spec.quantisation == other.weights.spec.quantisation
     }
 
+    /// The format that `--quantize` gave it, or else the one that most of its narrow weights have. Stored
+    /// fingerprints have `bf16` for a safetensors checkpoint in FP8 or MXFP4.
+    fn number_format(&self) -> &'static str {
+        let is_gguf = self.metadata.files.gguf.is_some();
+        let stored = self.weights.narrow_format().filter(|name| is_gguf || !["fp8", "mxfp4"].contains(name));
+        self.weights.spec.quantisation.map(Quantisation::name).or(stored).unwrap_or("bf16")
+    }
+
     /// All that decides its replies when it is spoken to through `chat`.
     pub fn identity(&self, chat: &Chat) -> Value {
         let (mut identity, template) = (self.digests.clone(), &chat.template);
@@ -87,7 +91,7 @@ impl ResolvedModel {
         identity.set("template_sha256", sha256_hex(template.source.as_bytes()));
         identity.set("template_tokens", Value::Object(tokens.collect()));
         identity.set("stop_tokens", ibb_pyjson::to_value(&chat.stop_tokens));
-        identity.set("number_format", format_name(self.weights.spec.quantisation));
+        identity.set("number_format", self.number_format());
         identity.set("arithmetic_version", ibb_pyjson::to_value(&model::ARITHMETIC_VERSION));
         // Only when used, so that other runs keep their fingerprints.
         if !template.arguments.is_empty() {
@@ -106,6 +110,29 @@ fn text_digest(path: &Path) -> Result<String> {
     Ok(sha256_hex(read_text(path, GENERATED_BYTES)?.as_bytes()))
 }
 
-fn format_name(format: Option<Quantisation>) -> &'static str {
-    format.map_or("bf16", Quantisation::name)
+fn format_note(model: &StoredModel) -> Option<String> {
+    let shares = model.formats.iter().map(|(format, share)| format!("{:.0}% {format}", 100.0 * share));
+    let shares = Vec::from_iter(shares).join(", ");
+    match model.spec.quantisation {
+        Some(format) => Some(format!(
+            "is quantised to {} ({shares}), so its replies are not the bf16 model's.",
+            format.name()
+        )),
+        None => model
+            .narrow_format()
+            .map(|_| format!("is a quantised checkpoint, and runs in its own formats ({shares}).")),
+    }
+}
+
+fn unapplied_note(model: &StoredModel) -> Option<String> {
+    let scheme = model.spec.scheme.as_ref()?;
+    let parts = [(scheme.quantises_activations, "activations"), (scheme.quantises_cache, "KV cache")];
+    let parts =
+        Vec::from_iter(parts.into_iter().filter(|(is_quantised, _)| *is_quantised).map(|(_, name)| name));
+    (!parts.is_empty()).then(|| {
+        format!(
+            "has a config that asks for its {} to be quantised too. Only its weights are quantised here, so a server's replies may differ.",
+            parts.join(" and its ")
+        )
+    })
 }

@@ -6,11 +6,10 @@ use anyhow::Result;
 use ibb_engine::Workload;
 use ibb_engine::devices::{Allocation, Demand, Placer, Resources};
 use ibb_engine::model::Cost;
+use ibb_engine::model::{Quantisation, cost_from_config};
 use ibb_hub::ModelFiles;
-use ibb_kernels::Quantisation;
 
 use super::workload::WorkloadShape;
-use crate::models::cost_from_config;
 
 /// A model's sizes, and the work that it will be given.
 pub struct SizedModel {

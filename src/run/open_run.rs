@@ -111,7 +111,7 @@ impl OpenRun {
         host.load(candidate)?;
         self.prepare_folder()?;
         let folder = &self.folder;
-        let backend = host.machine.backend_name();
+        let backend = host.machine.backend_name_for(&candidate.model.weights);
         let save = |planned: &PlannedTrial, TrialEnd { transcript, trace, error }: TrialEnd| match error {
             None => {
                 folder.save_played(planned.key(), transcript, Some(trace.clone()), &planned.play_fingerprint)

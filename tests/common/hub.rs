@@ -103,6 +103,11 @@ pub fn sha256(bytes: &[u8]) -> String {
     hex(&Sha256::digest(bytes))
 }
 
+/// Whether the Hub would keep the file in its storage.
+fn is_large(file: &Path) -> bool {
+    file.extension().is_some_and(|extension| extension == "safetensors" || extension == "gguf")
+}
+
 fn git_id(bytes: &[u8]) -> String {
     hex(&Sha1::new_with_prefix(format!("blob {}\0", bytes.len())).chain_update(bytes).finalize())
 }
@@ -189,7 +194,7 @@ impl Site {
         let name = format!("{folder}/{}", name.join("/").replace("%20", " "));
         match fs::read(self.root.join(&name)) {
             Err(_) => Response::refusal(404, "EntryNotFound", "Entry not found"),
-            Ok(bytes) if name.ends_with(".safetensors") => {
+            Ok(bytes) if is_large(Path::new(&name)) => {
                 let redirect = Response::of(302, "")
                     .with("Location", format!("{}/storage/{name}?signature=secret", self.storage(state)))
                     .with("X-Linked-Etag", format!("\"{}\"", sha256(&bytes)))
@@ -236,7 +241,7 @@ impl Site {
         let entry = |file: PathBuf| {
             let (bytes, path) = (fs::read(&file).unwrap(), file.strip_prefix(&root).unwrap());
             let mut entry = json!({"type": "file", "size": bytes.len(), "oid": git_id(&bytes), "path": path});
-            if path.extension().is_some_and(|extension| extension == "safetensors") {
+            if is_large(path) {
                 // The id of a large file is that of its pointer.
                 entry["oid"] = git_id(sha256(&bytes).as_bytes()).into();
                 entry["lfs"] = json!({"oid": sha256(&bytes), "size": bytes.len(), "pointerSize": 134});
@@ -316,6 +321,7 @@ impl State {
                 Ok(("granite", COMMIT))
             }
             ("lab/judge", "main" | COMMIT, _) => Ok(("llama", COMMIT)),
+            ("lab/tiny-GGUF", "main" | COMMIT, _) => Ok(("gguf", COMMIT)),
             ("NPCI/IndicBankBench", "main" | COMMIT, _) => Ok(("site", COMMIT)),
             ("lab/tiny", ..) => Err(Response::refusal(404, "RevisionNotFound", "Invalid rev id")),
             _ => Err(Response::refusal(401, "RepoNotFound", "Invalid username or password.")),
@@ -335,8 +341,8 @@ impl State {
     }
 }
 
-/// It serves the scratch folder's `granite` as `lab/tiny` and `lab/twin`, `llama` as `lab/judge`, and `site` as
-/// the official suite.
+/// It serves the scratch folder's `granite` as `lab/tiny` and `lab/twin`, `llama` as `lab/judge`, `gguf` as
+/// `lab/tiny-GGUF`, and `site` as the official suite.
 pub struct Hub {
     pub scratch: Scratch,
     pub address: String,

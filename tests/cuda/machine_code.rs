@@ -10,7 +10,7 @@ use crate::common::{Ran, Scratch, in_project};
 use crate::stand_in::setting;
 
 const ARCHITECTURES: [&str; 4] = ["sm_80", "sm_90", "sm_100", "sm_120"];
-/// A multiprocessor has 65,536 registers, and a block of these kernels 128 threads.
+/// A multiprocessor has 65,536 registers, and a block of attention 128 threads.
 const THREE_BLOCKS: u32 = 168;
 
 /// Those of the architectures that the toolkit has. Releases before 12.8 lack the last two.

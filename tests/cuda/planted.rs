@@ -68,7 +68,7 @@ fn a_wrong_index_is_caught_in_each_operation() {
         "position - first < length",
         "position - first <= length",
     );
-    assert_caught(Operation::Matmul, "matmul.cuh", "i / 2 % 2 * 8 + lane / 4", "i % 2 * 8 + lane / 4");
+    assert_caught(Operation::Matmul, "matmul_tensor.cuh", "part % 2 * 2 + i", "i * 2 + part % 2");
     assert_caught(Operation::Moe, "moe.cuh", "args.scales[own]", "args.scales[lane]");
     assert_caught(Operation::Rope, "rope.cuh", "slot < copy.end_slot", "slot <= copy.end_slot");
     assert_caught(Operation::Gating, "rowwise.cuh", "args.up_start + column", "column");
@@ -78,7 +78,12 @@ fn a_wrong_index_is_caught_in_each_operation() {
         "head / (args.value_heads / args.key_heads)",
         "head % args.key_heads",
     );
-    assert_caught(Operation::Dequantize, "dequantize.cuh", "offsets >> 6", "scales >> 6");
+    assert_caught(
+        Operation::Dequantize,
+        "narrow.cuh",
+        "__uint_as_float(units[1])",
+        "__uint_as_float(units[0])",
+    );
     assert_caught(Operation::Sampling, "sampling.cuh", "request.top_k - 1", "request.top_k");
 }
 
@@ -93,7 +98,12 @@ fn a_missing_barrier_or_wait_is_caught() {
             comment,
         );
     }
-    assert_caught(Operation::Matmul, "matmul.cuh", "wait_copies<STAGES - 2>", "wait_copies<STAGES - 1>");
+    assert_caught(
+        Operation::Matmul,
+        "matmul_tensor.cuh",
+        "wait_copies<STAGES - 2>",
+        "wait_copies<STAGES - 1>",
+    );
     assert_caught(Operation::Norms, "common.cuh", "= value;\n    __syncthreads();", "= value;");
 }
 

@@ -2,7 +2,7 @@
 //! AddressSanitizer.
 
 use ibb_kernels::cuda::{MoeShape, Operation, Route, Shapes};
-use ibb_kernels::{Activation, DeltaNetShape, Heads, Quantisation};
+use ibb_kernels::{Activation, DeltaNetShape, Heads, Layout};
 
 use crate::stand_in::{Build, failure, self_test};
 
@@ -23,9 +23,10 @@ pub fn shapes() -> Shapes {
         top_k,
         has_correction_bias: false,
         has_biases: false,
-        quantisation: None,
+        layouts: [None; 2],
         activation,
     };
+    let layout = |inputs, sample: usize| Some(Layout::samples(inputs)[sample]);
     let delta = |key_heads, key_size, value_heads, value_size| DeltaNetShape {
         key_heads,
         key_size,
@@ -54,11 +55,19 @@ pub fn shapes() -> Shapes {
             moe(40, 22, 7, 3, Activation::GeluTanh),
             MoeShape { has_correction_bias: true, ..moe(136, 72, 37, 2, Activation::Silu) },
             MoeShape { has_biases: true, ..moe(9, 3, 2, 2, Activation::SwiGluOai) },
-            MoeShape { quantisation: Some(Quantisation::Q4K), ..moe(256, 32, 3, 1, Activation::Silu) },
-            MoeShape { quantisation: Some(Quantisation::Q8_0), ..moe(32, 13, 3, 2, Activation::Silu) },
+            MoeShape { layouts: [layout(288, 2), layout(32, 5)], ..moe(288, 32, 3, 1, Activation::Silu) },
+            MoeShape {
+                layouts: [layout(32, 8), None],
+                has_biases: true,
+                ..moe(32, 13, 3, 2, Activation::SwiGluOai)
+            },
         ],
         deltas: vec![delta(1, 16, 2, 8), delta(2, 128, 6, 24), delta(17, 48, 34, 8)],
-        quantised: vec![(32, Quantisation::Q8_0), (352, Quantisation::Q8_0), (768, Quantisation::Q4K)],
+        // The first is deep enough to be split.
+        narrow: [(Layout::samples(608)[2], 136)]
+            .into_iter()
+            .chain(Layout::samples(288).map(|layout| (layout, 3)))
+            .collect(),
         vocabularies: vec![2, 269, 4096, 20_011],
         large_offsets: false,
     }
@@ -83,7 +92,9 @@ fn every_route_agrees_with_the_portable_backend() {
 fn exact_routes_give_a_row_the_same_bits_in_any_batch() {
     let shapes =
         Shapes { attentions: vec![attention(3, 1, 64, None), attention(1, 1, 512, Some(70))], ..shapes() };
-    for operation in [Operation::Matmul, Operation::Norms, Operation::Attention, Operation::Moe] {
+    for operation in
+        [Operation::Matmul, Operation::Norms, Operation::Attention, Operation::Moe, Operation::Dequantize]
+    {
         for &route in operation.routes().iter().filter(|&&route| operation.can_be_exact(route)) {
             assert_passes((operation, route), true, &shapes);
         }

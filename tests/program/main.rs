@@ -14,6 +14,7 @@ mod interruptions;
 mod less_work;
 mod planning;
 mod provenance;
+mod quantised;
 mod reference;
 mod refusals;
 mod reproducibility;

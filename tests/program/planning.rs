@@ -61,7 +61,6 @@ fn a_plan_for_other_gpus_refuses_what_it_cannot_use() {
     refused("--dry-run --for H100 --devices cpu").says("--devices");
     refused("--dry-run --for H100 --split 2").says("there are 1; lower it");
     refused("--dry-run --for H100 --exact --backend portable").says("drop one of them");
-    refused("--dry-run --for H100 --quantize q8_0 --backend portable").says("no quantised products");
     refused("--dry-run --for H100 --cases absent").says("absent does not exist");
     refused("--dry-run --for H100 --context 999999").says("--context");
     scratch.edit("small/config.json", "14336", "4000000000");

@@ -70,8 +70,6 @@ fn each_model_has_its_own_number_format() {
 fn weights_that_cannot_be_read_are_refused_with_what_to_use() {
     let scratch = with_adapter("qwen2");
     copy_folder(&in_project("tests/fixtures/adapters/phi3"), &scratch.path("foreign"));
-    fs::create_dir(scratch.path("packed")).unwrap();
-    fs::write(scratch.path("packed/model-Q4_K_M.gguf"), "GGUF").unwrap();
     let refused = |flags: &str, cause: &str, remedy: &str| {
         scratch.run(&format!("{RUN} {flags}")).exits(2).says(cause).says(remedy);
         assert!(!scratch.path("results").exists());
@@ -80,15 +78,12 @@ fn weights_that_cannot_be_read_are_refused_with_what_to_use() {
     refused("--model qwen2 --adapter foreign", "the adapter foreign", "made for this model");
     refused("--model qwen2 --quantize q5_k", "--quantize", "q8_0, q4_k");
     refused("--model qwen2 --judge-quantize q8_0", "needs --judge", "the candidate takes --quantize");
-    for model in ["packed", "packed/model-Q4_K_M.gguf", "someone/Model-GGUF:Q4_K_M"] {
-        refused(&format!("--model {model}"), "GGUF", "--quantize");
-    }
     scratch.edit(
         "qwen2/config.json",
         "\"model_type\"",
-        r#""quantization_config": {"quant_method": "awq"}, "model_type""#,
+        r#""quantization_config": {"quant_method": "bitsandbytes"}, "model_type""#,
     );
-    refused("--model qwen2", "awq", "--quantize");
+    refused("--model qwen2", "bitsandbytes", "--quantize");
 }
 
 #[test]

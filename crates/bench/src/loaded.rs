@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
 use ibb_engine::devices::{DeviceChoice, Machine, Resources};
+use ibb_engine::model::Quantisation;
 use ibb_engine::model::{self, Cost, StoredModel};
 use ibb_engine::{Engine, Request, Workload};
 use ibb_hub::ModelFiles;
-use ibb_kernels::Quantisation;
 
 fn open(files: &ModelFiles, format: Option<Quantisation>) -> Result<StoredModel> {
     files.fetch_weights()?;

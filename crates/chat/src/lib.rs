@@ -3,7 +3,7 @@
 //! [`Chat`] is the entry point. It is made of four parts:
 //! - `folder` reads the configs of a model and of its adapter;
 //! - `template` renders a conversation, and makes up for each template's quirks;
-//! - `tokenizer` loads the tokenizer as `transformers` does;
+//! - `tokenizer` loads the tokenizer as `transformers` does, or builds it from a GGUF file;
 //! - `dialect` parses reasoning and tool calls out of a model's text.
 
 mod chat;
@@ -21,3 +21,4 @@ pub use dialect::{DIALECTS, Dialect, Reply, ToolCall};
 pub use options::ChatOptions;
 pub use template::quirks::ToolPlace;
 pub use template::sandbox::Sandbox;
+pub use tokenizer::read_tokenizer;

@@ -6,7 +6,7 @@
 //! | `scheduler` | Continuous batching, chunked prefill and preemption |
 //! | `kv_cache` | The block manager: paged KV pools and the prefix cache |
 //! | `sampling` | Token masks: guided decoding and suppressed tokens |
-//! | `model` | Configs, weights (LoRA, MoE, FP8, MXFP4) and the forward pass |
+//! | `model` | Configs, weights (safetensors, GGUF, quantised formats, LoRA) and the forward pass |
 //! | `devices` | Opening devices, the cost of a step on them, memory planning and pipeline stages |
 //! | `replicas` | Data parallelism: routing conversations over several engines |
 

@@ -2,6 +2,7 @@
 
 pub mod atomic;
 pub mod digest;
+pub mod gguf;
 pub mod hashed;
 pub mod input;
 mod model_folder;

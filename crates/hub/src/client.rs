@@ -162,6 +162,27 @@ impl Hub {
         )
     }
 
+    /// Fetches a file's first `length` bytes, which it must have.
+    pub fn download_start(&self, commit: &str, name: &str, length: u64) -> Result<Vec<u8>> {
+        let (handle, signal) = (self.handle(), Notify::new());
+        let request = async || {
+            let request = handle.download_file_stream().filename(name).revision(commit).range(0..length);
+            let (mut stream, mut start) = (request.send().await?.1, Vec::new());
+            // A mirror may ignore the range.
+            while (start.len() as u64) < length
+                && let Some(bytes) = stream.try_next().await?
+            {
+                signal.notify_one();
+                start.extend(bytes);
+            }
+            start.truncate(length as usize);
+            Ok(start)
+        };
+        let policy = RetryPolicy::Persistent;
+        let answer = policy.retry(|| policy.try_once(&self.endpoint, &signal, request()));
+        answer.map(|(start, _)| start).map_err(|error| error.about(&self.repository))
+    }
+
     /// Fails with the server's reason if it refuses the file. A download into a cache does not: there,
     /// hf-hub takes the body of an error for the file.
     pub fn check_served(&self, commit: &str, name: &str) -> Result<(), FetchError> {

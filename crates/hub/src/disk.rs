@@ -26,7 +26,7 @@ pub fn check_disk<'a>(models: impl IntoIterator<Item = &'a ModelFiles>) -> Resul
     // A model may be named twice, as the candidate and as the judge.
     let mut missing = BTreeMap::new();
     for model in models {
-        missing.insert(&model.dir, (model.name.as_str(), model.bytes_to_download()?));
+        missing.insert(model.path(), (model.name.as_str(), model.bytes_to_download()?));
     }
     missing.retain(|_, (_, bytes)| *bytes > 0);
     let needed = missing.values().map(|&(_, bytes)| bytes).fold(0, u64::saturating_add);

@@ -7,6 +7,7 @@ mod content_hash;
 mod disk;
 mod download;
 mod error;
+mod gguf;
 mod listing;
 mod model;
 mod names;

@@ -1,17 +1,18 @@
 //! A model's files. The small ones are on disk once it is located, and the weights when asked for.
 
-use std::fs;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use ibb_files::ModelFolder;
+use ibb_files::gguf::{is_gguf, model_name};
 use ibb_files::input::read_json;
 
 use super::disk::check_disk;
+use super::gguf;
 use super::names::{
-    ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, LICENCE_FILES, SMALL_FILES, WEIGHT_INDEX, WEIGHTS,
-    parse_hub_id,
+    ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, LICENCE_FILES, QUANT_CONFIG, SMALL_FILES, WEIGHT_INDEX,
+    WEIGHTS, parse_hub_id, split_tag,
 };
 use super::presets::Preset;
 use super::snapshot::Snapshot;
@@ -21,25 +22,12 @@ use super::source::Source;
 pub struct ModelFiles {
     folder: ModelFolder,
     pub preset: Option<Preset>,
-    /// The model's id and commit, if it came from the Hub.
+    /// The model's id, with any tag that chose a GGUF file, and its commit, if it came from the Hub.
     pub on_hub: Option<(String, String)>,
     snapshot: Option<Snapshot>,
     source: Source,
     /// The model's folder within the bundle, if it came from one.
     in_bundle: Option<String>,
-}
-
-/// Recognises a GGUF model by the files in its folder, or else by its name.
-fn is_gguf(name: &str) -> bool {
-    let ends_so = |name: &str| name.to_lowercase().ends_with("gguf");
-    match fs::read_dir(name) {
-        Ok(entries) => {
-            let files: Vec<String> =
-                entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
-            files.iter().any(|file| ends_so(file)) && !files.iter().any(|file| file.ends_with(".safetensors"))
-        }
-        Err(_) => name.split([':', '@']).any(ends_so),
-    }
 }
 
 /// The names of all that a run reads from an adapter's folder, and of its licences. A trainer's state is left out.
@@ -68,17 +56,15 @@ fn refuse_adapter(name: &str, dir: &Path, snapshot: Option<&Snapshot>) -> Result
 }
 
 impl Source {
-    /// `name` is a model of the bundle, or else a folder, a preset, or a hub id with an optional `@revision`.
+    /// `name` is a model of the bundle, or else a folder, a GGUF file, a preset, or a hub id with an optional
+    /// `@revision`. A `:TAG` chooses among the GGUF models of a folder or a repository.
     pub fn model(&self, name: &str) -> Result<ModelFiles> {
         let is_path = Path::new(name).exists();
         let preset = Preset::named(name).filter(|_| !is_path);
         let id =
             preset.as_ref().map_or(name.to_owned(), |preset| format!("{}@{}", preset.model, preset.revision));
-        ensure!(
-            !is_gguf(name),
-            "{name} is in the GGUF format, which is not read; use the model's safetensors checkpoint, with --quantize if it would not fit"
-        );
-        let mut dir = PathBuf::from(name);
+        let (untagged, mut tag) = if is_path { (id.clone(), None) } else { split_tag(&id) };
+        let mut dir = PathBuf::from(if preset.is_some() { name } else { &untagged });
         let mut on_hub = None;
         let mut in_bundle = None;
         let mut in_cache = None;
@@ -87,32 +73,44 @@ impl Source {
         }
         match self.bundle.as_ref().map(|bundle| (bundle, bundle.model(name).or_else(|| bundle.model(&id)))) {
             Some((bundle, Some(model))) => {
-                bundle.check_part(&model.path, |file| !file.ends_with(".safetensors"), &self.digests)?;
+                let is_small = |file: &str| !file.ends_with(".safetensors") && !is_gguf(file);
+                bundle.check_part(&model.path, is_small, &self.digests)?;
                 dir = bundle.dir.join(&model.path);
+                tag = None;
                 on_hub = model.id.clone().zip(model.revision.clone());
                 in_bundle = Some(model.path.clone());
             }
-            _ if Path::new(name).is_dir() => {}
+            _ if dir.is_dir() || is_gguf(name) && dir.is_file() => {}
             Some((bundle, None)) => return Err(bundle.lacks_model(name)),
             None => {
-                let Some((id, revision)) = parse_hub_id(&id).filter(|_| !is_path) else {
+                let Some((id, revision)) =
+                    parse_hub_id(&untagged).filter(|_| !is_path && !is_gguf(&untagged) || tag.is_some())
+                else {
                     bail!(
-                        "the model {name} is neither a folder nor a hub id; give a folder with {CONFIG}, owner/name[@revision], or a short name from `ibb-local models`"
+                        "the model {name} is neither a folder nor a hub id; give a folder with {CONFIG}, a GGUF file, owner/name[@revision], or a short name from `ibb-local models`"
                     );
                 };
-                let snapshot = Snapshot::open(id, revision, self)?;
-                if !snapshot.is_cached_or_absent(GENERATION_CONFIG) {
+                let snapshot = Snapshot::open(id, revision, tag.is_some(), self)?;
+                dir = snapshot.dir();
+                on_hub =
+                    Some((tag.map_or(id.to_owned(), |tag| format!("{id}:{tag}")), snapshot.commit.clone()));
+                in_cache = Some(snapshot);
+            }
+        }
+        let folder = match gguf::find(name, &dir, tag, in_cache.as_ref())? {
+            Some(gguf) => ModelFolder::of_gguf(name, dir, gguf),
+            None => {
+                if let Some((snapshot, (id, _))) = in_cache.as_ref().zip(on_hub.as_ref())
+                    && !snapshot.is_cached_or_absent(GENERATION_CONFIG)
+                {
                     log::warn!(
                         "the cache has no {GENERATION_CONFIG} for {id}. If the model has one, replies may miss their end; `ibb-local pull` settles it."
                     );
                 }
-                dir = snapshot.dir();
-                on_hub = Some((id.to_owned(), snapshot.commit.clone()));
-                in_cache = Some(snapshot);
+                refuse_adapter(name, &dir, in_cache.as_ref())?;
+                ModelFolder::open(name, dir)?
             }
-        }
-        refuse_adapter(name, &dir, in_cache.as_ref())?;
-        let folder = ModelFolder::open(name, dir)?;
+        };
         Ok(ModelFiles { folder, preset, on_hub, snapshot: in_cache, source: self.clone(), in_bundle })
     }
 }
@@ -140,20 +138,26 @@ impl ModelFiles {
         match &self.on_hub {
             Some((id, commit)) => format!("{id}@{commit}"),
             None if self.in_bundle.is_some() => self.name.clone(),
-            None => std::path::absolute(&self.dir).map_or(self.name.clone(), |dir| dir.display().to_string()),
+            None => {
+                std::path::absolute(self.path()).map_or(self.name.clone(), |dir| dir.display().to_string())
+            }
         }
     }
 
-    /// A name that can be a folder's: the hub id with `_` for `/`, or the folder's own name.
+    /// A name that can be a folder's: the hub id with `_` for `/` and `:`, or the folder's or file's own name.
     pub fn plain_name(&self) -> String {
-        let folder = || Some(self.dir.canonicalize().ok()?.file_name()?.to_string_lossy().into_owned());
-        self.on_hub.is_none().then(folder).flatten().unwrap_or_else(|| self.name.replace('/', "_"))
+        let own = || match &self.gguf {
+            Some(gguf) => Some(model_name(&gguf.path().file_name()?.to_string_lossy()).to_owned()),
+            None => Some(self.dir.canonicalize().ok()?.file_name()?.to_string_lossy().into_owned()),
+        };
+        self.on_hub.is_none().then(own).flatten().unwrap_or_else(|| self.name.replace(['/', ':'], "_"))
     }
 
     /// Whether the model has this file, here or still on the Hub.
     pub fn has(&self, name: &str) -> bool {
         let listing = self.snapshot.as_ref().and_then(|snapshot| snapshot.listing.as_ref());
-        self.dir.join(name).is_file() || listing.is_some_and(|listing| listing.files.contains_key(name))
+        let is_listed = listing.is_some_and(|listing| listing.files.contains_key(name));
+        self.gguf.is_none() && (self.dir.join(name).is_file() || is_listed)
     }
 
     /// Whether [`Self::fetch_weights`] would have to download a file.
@@ -167,7 +171,7 @@ impl ModelFiles {
         Ok(snapshot.bytes_to_download(&self.weight_names()?))
     }
 
-    /// Returns the safetensors files, after downloading missing ones or verifying those of a bundle.
+    /// Returns the weights' files, after downloading missing ones or verifying those of a bundle.
     pub fn fetch_weights(&self) -> Result<Vec<PathBuf>> {
         let names = self.weight_names()?;
         let names: Vec<&str> = names.iter().map(String::as_str).collect();
@@ -185,13 +189,17 @@ impl ModelFiles {
     pub fn needed_files(&self) -> Result<Vec<String>> {
         self.fetch_weights()?;
         let mut names = Vec::from_iter(self.weight_names()?);
-        for name in [CONFIG].into_iter().chain(SMALL_FILES) {
+        for name in [CONFIG, QUANT_CONFIG].into_iter().chain(SMALL_FILES) {
             names.extend(self.optional(name)?.map(|_| name.to_owned()));
         }
         Ok(names)
     }
 
     pub fn licences(&self) -> Result<Vec<&'static str>> {
+        // The folder of a file that was named alone may hold anything.
+        if Path::new(&self.name).is_file() {
+            return Ok(Vec::new());
+        }
         if let Some(snapshot) = &self.snapshot {
             snapshot.fetch_if_online(&LICENCE_FILES)?;
             if !LICENCE_FILES.iter().all(|name| snapshot.is_cached_or_absent(name)) {

@@ -3,6 +3,7 @@
 use ibb_files::ModelFolder;
 
 pub const CONFIG: &str = ModelFolder::CONFIG;
+pub const QUANT_CONFIG: &str = ModelFolder::QUANT_CONFIG;
 pub const GENERATION_CONFIG: &str = "generation_config.json";
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub const WEIGHTS: &str = "model.safetensors";
@@ -25,6 +26,13 @@ pub const SMALL_FILES: [&str; 11] = [
 pub const LICENCE_FILES: [&str; 7] =
     ["LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.md", "USE_POLICY.md", "README.md"];
 
+/// Takes the `:TAG` that chooses a GGUF model out of a name, in which it may stand before or after a revision.
+pub fn split_tag(name: &str) -> (String, Option<&str>) {
+    let Some((before, after)) = name.rsplit_once(':') else { return (name.to_owned(), None) };
+    let (tag, revision) = after.split_at(after.find('@').unwrap_or(after.len()));
+    (format!("{before}{revision}"), Some(tag))
+}
+
 /// Splits `owner/name[@revision]` at the `@`.
 pub fn parse_hub_id(name: &str) -> Option<(&str, &str)> {
     let (id, revision) = name.split_once('@').unwrap_or((name, "main"));
@@ -39,7 +47,14 @@ pub fn parse_hub_id(name: &str) -> Option<(&str, &str)> {
 
 #[cfg(test)]
 mod tests {
-    use super::parse_hub_id;
+    use super::{parse_hub_id, split_tag};
+
+    #[test]
+    fn a_tag_stands_on_either_side_of_the_revision() {
+        for name in ["a/b:Q8_0@v1", "a/b@v1:Q8_0"] {
+            assert_eq!(split_tag(name), ("a/b@v1".to_owned(), Some("Q8_0")));
+        }
+    }
 
     #[test]
     fn hub_ids_are_told_from_paths() {

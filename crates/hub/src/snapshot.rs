@@ -6,14 +6,16 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Result, bail};
 use hf_hub::RepoTypeAny;
+use ibb_files::gguf::is_gguf;
 use rayon::prelude::*;
 
 use super::cache::{RepoCache, Repository, cache_dir};
 use super::client::{Hub, Revision};
 use super::download::{Download, download};
 use super::error::FetchError;
+use super::gguf::files_in;
 use super::listing::{Listing, is_intact};
-use super::names::{ADAPTER_CONFIG, CONFIG, SMALL_FILES};
+use super::names::{ADAPTER_CONFIG, CONFIG, QUANT_CONFIG, SMALL_FILES};
 use super::request::RetryPolicy;
 use super::source::Source;
 
@@ -67,8 +69,11 @@ impl Snapshot {
         }
     }
 
-    /// Opens a model and fetches its small files. It falls back on the cached revision if the Hub fails.
-    pub fn open(id: &str, revision: &str, source: &Source) -> Result<Self> {
+    /// Opens a model and fetches its small files, which a model that `is_tagged` as GGUF does not need. It
+    /// falls back on the cached revision if the Hub fails.
+    pub fn open(id: &str, revision: &str, is_tagged: bool, source: &Source) -> Result<Self> {
+        let with_small_files =
+            |snapshot: Self| if is_tagged { Ok(snapshot) } else { snapshot.with_small_files() };
         let repository = Repository { kind: RepoTypeAny::Model, id: id.to_owned() };
         let cache = RepoCache::of(&repository);
         let has_config = |commit: &String| {
@@ -76,7 +81,10 @@ impl Snapshot {
             // An adapter's repository has only its own config, and the caller says that it is one.
             let lacks_config =
                 || cache.listing(commit).is_some_and(|listing| !listing.files.contains_key(CONFIG));
-            is_here(CONFIG) || is_here(ADAPTER_CONFIG) && lacks_config()
+            let has_gguf = || files_in(&cache.snapshot(commit)).iter().any(|name| is_gguf(name));
+            is_here(CONFIG)
+                || is_here(ADAPTER_CONFIG) && lacks_config()
+                || (is_tagged || lacks_config()) && has_gguf()
         };
         let cached = cache.resolve_ref(revision).filter(has_config);
         let at = |commit: &str, hub| Self::new(&repository, revision, commit, hub, source);
@@ -87,7 +95,7 @@ impl Snapshot {
                     others.map(|commit| format!("\n  the cache has files of {id}@{commit}")).collect();
                 bail!("{}{others}", not_cached(&repository, &format!("the revision {revision}"), flag))
             };
-            return at(&commit, Err(flag)).with_small_files();
+            return with_small_files(at(&commit, Err(flag)));
         }
 
         let hub = Arc::new(Hub::new(&repository)?);
@@ -101,21 +109,21 @@ impl Snapshot {
             Ok(snapshot)
         });
         let Some(cached) = cached else {
-            let snapshot = newest?.with_small_files()?;
+            let snapshot = with_small_files(newest?)?;
             return snapshot.update_ref().map(|()| snapshot);
         };
         // The older revision may be whole, so the ref stays on it until the newest has its weights.
         let cause = match newest {
             Ok(newest) if newest.commit == cached || retry_policy == RetryPolicy::Persistent => {
-                return newest.with_small_files();
+                return with_small_files(newest);
             }
-            newest => match newest.and_then(Self::with_small_files) {
+            newest => match newest.and_then(with_small_files) {
                 Ok(newest) => return Ok(newest),
                 Err(cause) => cause,
             },
         };
         log_fallback(&cause, &cached);
-        Self { is_fallback: true, ..at(&cached, Ok(hub)) }.with_small_files()
+        with_small_files(Self { is_fallback: true, ..at(&cached, Ok(hub)) })
     }
 
     pub fn list(&mut self, hub: &Hub, revision: &Revision, retry_policy: RetryPolicy) -> Result<()> {
@@ -127,6 +135,8 @@ impl Snapshot {
 
     fn with_small_files(self) -> Result<Self> {
         self.fetch(&self.existing(&SMALL_FILES))?;
+        // The weights can be loaded without this file.
+        self.fetch_if_online(&[QUANT_CONFIG])?;
         // The config comes last, so that a snapshot which has it has the rest.
         self.fetch(&self.existing(&[CONFIG]))?;
         Ok(self)
@@ -180,6 +190,15 @@ impl Snapshot {
         if self.hub.is_ok() && !self.is_fallback { self.fetch(&self.existing(names)) } else { Ok(()) }
     }
 
+    /// Fetches at most `length` bytes from the start of a file, and keeps nothing.
+    pub fn fetch_start(&self, name: &str, length: u64) -> Result<Vec<u8>> {
+        let hub = self.hub.as_ref().map_err(|flag| not_cached(&self.repository, name, flag))?;
+        let Some(listed) = self.listing.as_ref().and_then(|listing| listing.files.get(name)) else {
+            bail!("{} has no {name}; choose another model", self.repository)
+        };
+        hub.download_start(&self.commit, name, length.min(listed.size))
+    }
+
     /// Downloads the missing files, and repairs damaged ones if the command verifies them.
     pub fn fetch(&self, names: &[&str]) -> Result<()> {
         let dir = self.dir();
@@ -208,7 +227,7 @@ impl Snapshot {
         for name in wanted {
             let Some(listed) = listing.files.get(name) else {
                 bail!(
-                    "{} has no {name}, and weights are read from safetensors files only; choose another model",
+                    "{} has no {name}, and weights are read from safetensors and GGUF files only; choose another model",
                     self.repository
                 )
             };

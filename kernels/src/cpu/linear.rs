@@ -5,13 +5,13 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use super::buffer::{Blocks, Rows, SharedRows};
-use super::dequantize::GROUP_PAIRS;
-use super::isa::{Isa, LANES, Line};
+use super::isa::LANES;
 use super::math::activate;
 use super::matmul::{Accumulators, Lhs, TILE_ROWS, matmul};
-use super::matrix::{Matrix, Values};
+use super::matrix::Matrix;
+use super::narrow::{self, Decode, strip_panels};
 use super::operand::{Operand, fill_words, words_of};
-use super::packing::{GROUP_PANELS, Strip};
+use super::packing::GROUP_PANELS;
 use super::thread_pool::ThreadPool;
 use crate::Activation;
 
@@ -33,12 +33,13 @@ const L2_BLOCK_LINES: usize = 2048;
 #[derive(Default)]
 struct Scratch {
     sums: Rows,
-    /// One cache block of quantised weights, in bf16.
-    dequantized: Vec<Line>,
+    narrow: narrow::Scratch,
 }
 
 thread_local! {
     static SCRATCH: RefCell<Scratch> = RefCell::default();
+    /// An operand in the order of a matrix's columns, on the thread that called the operation.
+    static REORDERED: RefCell<Operand> = RefCell::default();
 }
 
 /// `count` matmuls, each of a range of the rows of `x` by its own matrix. The matrices have one shape. A
@@ -68,16 +69,55 @@ impl GroupedMatmul<'_> {
         (self.part)(0).1
     }
 
+    /// Copies `x` with each row in the order of its own matrix's columns.
+    fn reorder<I: Decode>(&self, workers: &ThreadPool, out: &mut Operand) {
+        fn gather<T: bytemuck::Pod>(from: &[f32], order: &[u32], to: &mut [f32]) {
+            let from: &[T] = bytemuck::cast_slice(from);
+            for (value, &input) in bytemuck::cast_slice_mut(to).iter_mut().zip(order) {
+                *value = from[input as usize];
+            }
+        }
+        out.reshape::<I>(self.x.count(), self.x.width);
+        out.words.update(workers, &|row, words| {
+            let own = (0..self.count).map(self.part).find(|(rows, _)| rows.contains(&row));
+            match own.and_then(|(_, weights)| weights.input_order.as_ref()) {
+                Some(order) if I::PAIRED => gather::<u16>(self.x.words.row(row), order, words),
+                Some(order) => gather::<f32>(self.x.words.row(row), order, words),
+                None => words.copy_from_slice(self.x.words.row(row)),
+            }
+        });
+    }
+
     /// Calls `epilogue` with a row, a panel, and that row's sums from the panel to the task's end. No two
     /// calls overlap.
     #[inline(always)]
-    fn compute<I: Isa>(
+    fn compute<I: Decode>(
         &self,
         isa: I,
         workers: &ThreadPool,
         min_panels: usize,
         epilogue: impl Fn(usize, usize, &[f32]) + Sync,
     ) {
+        REORDERED.with_borrow_mut(|reordered| {
+            let mut x = self.x;
+            if (0..self.count).any(|index| (self.part)(index).1.input_order.is_some()) {
+                self.reorder::<I>(workers, reordered);
+                x = reordered;
+            }
+            self.run_tasks(isa, workers, x, min_panels, epilogue);
+        });
+    }
+
+    #[inline(always)]
+    fn run_tasks<I: Decode>(
+        &self,
+        isa: I,
+        workers: &ThreadPool,
+        x: &Operand,
+        min_panels: usize,
+        epilogue: impl Fn(usize, usize, &[f32]) + Sync,
+    ) {
+        let min_panels = self.shape().layout.map_or(min_panels, |_| min_panels.max(strip_panels::<I>()));
         let max_rows = (0..self.count).map(|index| (self.part)(index).0.len()).max().unwrap_or(0);
         let packing = self.shape().packing;
         let threads = workers.threads().div_ceil(self.count);
@@ -96,7 +136,7 @@ impl GroupedMatmul<'_> {
                 isa.enable(
                     #[inline(always)]
                     || {
-                        matmul_task(isa, self.x, rows.clone(), weights, panels.clone(), scratch);
+                        matmul_task(isa, x, rows.clone(), weights, panels.clone(), scratch);
                         for (index, row) in rows.enumerate() {
                             let sums = scratch.sums.row_mut(index);
                             if let Some(bias) = &weights.bias {
@@ -112,39 +152,38 @@ impl GroupedMatmul<'_> {
         });
     }
 
-    /// `out = x · weightsᵀ`.
-    pub fn store<I: Isa>(&self, isa: I, workers: &ThreadPool, out: &mut Rows) {
-        out.reshape(self.x.count(), self.shape().outputs);
+    /// Writes `x · weightsᵀ` to `out`, from a column on.
+    pub fn store<I: Decode>(&self, isa: I, workers: &ThreadPool, out: &mut Rows, column: usize) {
         self.combine(
             isa,
             workers,
-            out,
+            (out, column),
             #[inline(always)]
             |_, sum| sum,
         );
     }
 
     /// `out += factor · x · weightsᵀ`.
-    pub fn add<I: Isa>(&self, isa: I, workers: &ThreadPool, factor: f32, out: &mut Rows) {
+    pub fn add<I: Decode>(&self, isa: I, workers: &ThreadPool, factor: f32, out: &mut Rows) {
         assert_eq!((out.count(), out.width()), (self.x.count(), self.shape().outputs));
         self.combine(
             isa,
             workers,
-            out,
+            (out, 0),
             #[inline(always)]
             move |old, sum| old + factor * sum,
         );
     }
 
     #[inline(always)]
-    fn combine<I: Isa>(
+    fn combine<I: Decode>(
         &self,
         isa: I,
         workers: &ThreadPool,
-        out: &mut Rows,
+        (out, column): (&mut Rows, usize),
         update: impl Fn(f32, f32) -> f32 + Sync,
     ) {
-        let width = out.width();
+        let end = column + self.shape().outputs;
         let out = SharedRows::new(out);
         self.compute(
             isa,
@@ -152,8 +191,9 @@ impl GroupedMatmul<'_> {
             1,
             #[inline(always)]
             |row, panel, sums| {
+                let start = column + panel * LANES;
                 // SAFETY: calls do not overlap.
-                let out = unsafe { out.part(row, panel * LANES..width.min(panel * LANES + sums.len())) };
+                let out = unsafe { out.part(row, start..end.min(start + sums.len())) };
                 for (out, &sum) in out.iter_mut().zip(sums) {
                     *out = update(*out, sum);
                 }
@@ -162,7 +202,7 @@ impl GroupedMatmul<'_> {
     }
 
     /// `out = activation(x · gateᵀ) · (x · upᵀ)`, for the matrices inside `GatedMatrix`es.
-    pub fn gate<I: Isa>(&self, isa: I, workers: &ThreadPool, activation: Activation, out: &mut Operand) {
+    pub fn gate<I: Decode>(&self, isa: I, workers: &ThreadPool, activation: Activation, out: &mut Operand) {
         let width = self.shape().outputs;
         out.reshape::<I>(self.x.count(), width);
         let out = SharedRows::new(&mut out.words);
@@ -187,66 +227,36 @@ impl GroupedMatmul<'_> {
 
 /// Multiplies `rows` of `x` by `panels` of the weights into `scratch.sums`, a cache block at a time.
 #[inline(always)]
-fn matmul_task<I: Isa>(
+fn matmul_task<I: Decode>(
     isa: I,
     x: &Operand,
     rows: Range<usize>,
-    Matrix { values, packing, .. }: &Matrix,
+    weights: &Matrix,
     panels: Range<usize>,
-    Scratch { sums, dequantized }: &mut Scratch,
+    Scratch { sums, narrow }: &mut Scratch,
 ) {
-    const { assert!(L1_BLOCK_LINES.is_multiple_of(GROUP_PANELS * GROUP_PAIRS)) };
     sums.reshape(rows.len(), panels.len() * LANES);
-    let is_streaming = I::WIDE && rows.len() <= TILE_ROWS && matches!(values, Values::Packed(_));
+    let is_streaming = I::WIDE && rows.len() <= TILE_ROWS;
     let block_lines = if !is_streaming && rows.len() <= FEW_ROWS { L1_BLOCK_LINES } else { L2_BLOCK_LINES };
     let mut panel = panels.start;
     while panel < panels.end {
-        let width = packing.strip_width(panel..panels.end, rows.len());
-        let pair_stride = match values {
-            Values::Packed(lines) => {
-                packing.strip(lines.as_slice(), panel..panels.end, rows.len()).pair_stride
-            }
-            Values::Quantised(_) => width,
-        };
-        let depths = Blocks::new(packing.pairs, block_lines / pair_stride);
+        let column = (panel - panels.start) * LANES;
+        if let Some(strip) = weights.narrow_strip::<I>(panel) {
+            strip.multiply(isa, (&x.words, rows.clone()), (sums, column), narrow);
+            panel += strip_panels::<I>();
+            continue;
+        }
+        let whole = weights.packing.strip(weights.lines.as_slice(), panel..panels.end, rows.len());
+        let depths = Blocks::new(whole.pairs, block_lines / whole.pair_stride);
         for depth in 0..depths.count() {
             let pairs = depths.get(depth);
             let lhs = Lhs::new(&x.words, rows.clone(), words_of::<I>(0..2 * pairs.start).end);
-            let (strip, prefetch_lines) = match values {
-                Values::Packed(lines) => {
-                    let strip = packing.strip(lines.as_slice(), panel..panels.end, rows.len()).over(pairs);
-                    (strip, if is_streaming { STREAMING_PREFETCH_LINES } else { strip.pairs * pair_stride })
-                }
-                Values::Quantised(blocks) => {
-                    dequantized.resize(L2_BLOCK_LINES, Line([[0; 2]; LANES]));
-                    isa.enable(
-                        #[inline(always)]
-                        || {
-                            blocks.dequantize(
-                                isa,
-                                packing.pairs,
-                                panel..panel + width,
-                                pairs.clone(),
-                                dequantized,
-                            )
-                        },
-                    );
-                    (
-                        Strip {
-                            lines: dequantized,
-                            panels: width,
-                            pairs: pairs.len(),
-                            panel_stride: 1,
-                            pair_stride,
-                        },
-                        0,
-                    )
-                }
-            };
-            let sums = Accumulators::new(sums, 0, (panel - panels.start) * LANES, depth > 0);
-            matmul(isa, lhs, strip, sums, strip.lines.as_ptr().wrapping_add(prefetch_lines));
+            let strip = whole.over(pairs);
+            let ahead = if is_streaming { STREAMING_PREFETCH_LINES } else { strip.pairs * strip.pair_stride };
+            let sums = Accumulators::new(sums, 0, column, depth > 0);
+            matmul(isa, lhs, strip, sums, strip.lines.as_ptr().wrapping_add(ahead));
         }
-        panel += width;
+        panel += whole.panels;
     }
 }
 

@@ -1,41 +1,32 @@
-//! Weight matrices: bf16 packed once for the matmul kernel, or quantised with the same order of columns.
+//! Weight matrices, packed once for the matmul kernels.
 
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use anyhow::{Result, ensure};
 use half::bf16;
-use half::slice::HalfFloatSliceExt;
+use half::slice::HalfBitsSliceExt;
 
 use super::buffer::Lines;
 use super::convert::bf16_to_f32;
-use super::dequantize::QuantisedPanels;
-use super::isa::{Isa, LANES, Line};
+use super::isa::{LANES, Line};
+use super::narrow::{Decode, NarrowStrip, strip_panels, transpose_fp8};
 use super::packing::{GROUP_PANELS, Packing};
 use super::thread_pool::ThreadPool;
-use crate::{HostMatrix, Quantised};
+use crate::{Code, HostMatrix, Layout, NarrowMatrix};
 
-/// A packed weight matrix. Columns past the last output are zeros.
+/// A line holds one 32-bit word of each of 16 rows of the weights, which are the columns of a panel. A word
+/// is two bf16, or part of a narrow row. Columns past the last output are zeros.
 pub struct Matrix {
-    pub(super) values: Values,
+    pub(super) lines: Lines,
+    /// There is no layout for bf16.
+    pub(super) layout: Option<Layout>,
+    /// See [`NarrowMatrix::input_order`].
+    pub(super) input_order: Option<Vec<u32>>,
     /// The bias has a value for each column of the panels.
     pub(super) bias: Option<Vec<f32>>,
     pub(super) packing: Packing,
     pub(super) outputs: usize,
     pub(super) inputs: usize,
-}
-
-pub(super) enum Values {
-    Packed(Lines),
-    Quantised(QuantisedPanels),
-}
-
-/// For each column of the panels, its row among `parts` matrices that lie one under the other.
-fn panel_order(outputs: usize, parts: usize) -> impl Iterator<Item = Option<usize>> {
-    (0..parts * outputs.next_multiple_of(LANES)).map(move |column| {
-        let (panel, lane) = (column / LANES, column % LANES);
-        let output = panel / parts * LANES + lane;
-        (output < outputs).then_some(panel % parts * outputs + output)
-    })
 }
 
 /// Merged gate and up projections. Each panel of the gate is followed by that of the up projection, so one
@@ -44,29 +35,62 @@ pub struct GatedMatrix(pub(super) Matrix);
 
 /// Transposes a panel's rows into every `step`th line. It takes a cache line of each row at a time, since
 /// rows that are a power of two long would otherwise evict one another from the cache.
-fn transpose(rows: &[bf16], pairs: usize, lines: &mut [Line], step: usize) {
-    let rows: &[[u16; 2]] = rows.reinterpret_cast().as_chunks().0;
-    for (lines, first) in lines.chunks_mut(LANES * step).zip((0..pairs).step_by(LANES)) {
-        for (lane, row) in rows.chunks_exact(pairs).take(LANES).enumerate() {
-            for (lines, pair) in lines.chunks_mut(step).zip(&row[first..]) {
-                lines[0].0[lane] = *pair;
+fn transpose(rows: &[u32], words: usize, lines: &mut [Line], step: usize) {
+    for (lines, first) in lines.chunks_mut(LANES * step).zip((0..words).step_by(LANES)) {
+        for (lane, row) in rows.chunks_exact(words).take(LANES).enumerate() {
+            for (lines, word) in lines.chunks_mut(step).zip(&row[first..]) {
+                lines[0].0[lane] = bytemuck::cast(*word);
             }
         }
     }
 }
 
-impl Matrix {
-    pub(super) fn pack<I: Isa>(_: I, workers: &ThreadPool, weights: &dyn HostMatrix) -> Result<Self> {
-        Self::pack_stack(workers, weights, 1, Packing::new::<I>)
-    }
+/// Packs `parts` matrices of `outputs` rows that lie one under the other, taking a panel of each in turn. A
+/// thread reads one panel's rows at a time, so they are still in its cache when it packs them. The first
+/// `fp8_words` of a row are FP8 codes.
+fn pack_rows(
+    workers: &ThreadPool,
+    packing: Packing,
+    (outputs, parts): (usize, usize),
+    fp8_words: usize,
+    read_rows: &(dyn Fn(usize, &mut [u32]) -> Result<()> + Sync),
+) -> Result<Lines> {
+    let words = packing.pairs;
+    let pack_group = |first: usize, lines: &mut [Line]| {
+        let mut rows = vec![0; LANES * words];
+        for panel in first..(first + GROUP_PANELS).min(parts * outputs.div_ceil(LANES)) {
+            let output = panel / parts * LANES;
+            let rows = &mut rows[..LANES.min(outputs - output) * words];
+            read_rows(panel % parts * outputs + output, rows)?;
+            let start = packing.line(panel, 0);
+            let step = packing.line(panel, 1) - start;
+            let lines = &mut lines[start - first * words..];
+            transpose(rows, words, lines, step);
+            lines.iter_mut().step_by(step).take(fp8_words).for_each(transpose_fp8);
+        }
+        anyhow::Ok(())
+    };
 
-    /// Packs `parts` matrices that lie one under the other, taking a panel of each in turn. A thread reads
-    /// one panel's rows at a time, so they are still in its cache when it packs them.
-    fn pack_stack(
+    let mut lines = Lines::zeroed(packing.lines())?;
+    let groups: Vec<_> = lines.as_mut_slice().chunks_mut(GROUP_PANELS * words).map(Mutex::new).collect();
+    let failure = OnceLock::new();
+    workers.run(groups.len(), &|group| {
+        let mut lines = groups[group].lock().unwrap_or_else(PoisonError::into_inner);
+        if let Err(error) = pack_group(group * GROUP_PANELS, &mut lines) {
+            failure.get_or_init(|| error);
+        }
+    });
+    drop(groups);
+    failure.into_inner().map_or(Ok(lines), Err)
+}
+
+impl Matrix {
+    /// Packs `parts` matrices that lie one under the other.
+    pub(super) fn bf16<I: Decode>(
+        _: I,
         workers: &ThreadPool,
         weights: &dyn HostMatrix,
         parts: usize,
-        packing_of: fn(usize, usize) -> Packing,
     ) -> Result<Self> {
         let (rows, inputs) = weights.dims2()?;
         ensure!(
@@ -74,64 +98,73 @@ impl Matrix {
             "a {rows} x {inputs} matrix cannot be packed in pairs of inputs"
         );
         let outputs = rows / parts;
-        let packing = packing_of(parts * outputs.next_multiple_of(LANES), inputs);
-        let pack_group = |first: usize, lines: &mut [Line]| {
-            let mut rows = vec![bf16::ZERO; LANES * inputs];
-            for panel in first..packing.panels.min(first + GROUP_PANELS) {
-                let output = panel / parts * LANES;
-                let rows = &mut rows[..LANES.min(outputs - output) * inputs];
-                weights.read_bf16(panel % parts * outputs + output, rows)?;
-                let start = packing.line(panel, 0);
-                let step = packing.line(panel, 1) - start;
-                transpose(rows, packing.pairs, &mut lines[start - first * packing.pairs..], step);
-            }
-            anyhow::Ok(())
-        };
-
-        let mut lines = Lines::zeroed(packing.lines())?;
-        let groups: Vec<_> =
-            lines.as_mut_slice().chunks_mut(GROUP_PANELS * packing.pairs).map(Mutex::new).collect();
-        let failure = OnceLock::new();
-        workers.run(groups.len(), &|group| {
-            let mut lines = groups[group].lock().unwrap_or_else(PoisonError::into_inner);
-            if let Err(error) = pack_group(group * GROUP_PANELS, &mut lines) {
-                failure.get_or_init(|| error);
-            }
-        });
-        drop(groups);
-        match failure.into_inner() {
-            Some(error) => Err(error),
-            None => Ok(Self { values: Values::Packed(lines), bias: None, packing, outputs, inputs }),
-        }
+        let packing = Packing::new::<I>(parts * outputs.next_multiple_of(LANES), inputs);
+        let lines = pack_rows(workers, packing, (outputs, parts), 0, &|first, words| {
+            weights.read_bf16(first, bytemuck::cast_slice_mut::<_, u16>(words).reinterpret_cast_mut::<bf16>())
+        })?;
+        Ok(Self { lines, layout: None, input_order: None, bias: None, packing, outputs, inputs })
     }
 
-    pub(super) fn quantised<I: Isa>(_: I, weights: &Quantised, parts: usize) -> Self {
-        let (outputs, inputs) = (weights.rows() / parts, weights.inputs);
-        let values =
-            Values::Quantised(QuantisedPanels::new(weights, &Vec::from_iter(panel_order(outputs, parts))));
-        let packing = Packing::new::<I>(parts * outputs.next_multiple_of(LANES), inputs);
-        Self { values, bias: None, packing, outputs, inputs }
+    pub(super) fn narrow<I: Decode>(
+        _: I,
+        workers: &ThreadPool,
+        weights: &dyn NarrowMatrix,
+        parts: usize,
+    ) -> Result<Self> {
+        let (rows, layout) = (weights.rows(), weights.layout());
+        ensure!(
+            rows > 0 && rows % parts == 0 && layout.fits_kernels(),
+            "no kernel takes {rows} of {layout:?}"
+        );
+        let outputs = rows / parts;
+        let columns = (parts * outputs.next_multiple_of(LANES)).next_multiple_of(strip_panels::<I>() * LANES);
+        let packing = Packing::new::<I>(columns, 2 * layout.row_words());
+        let fp8_words = if layout.code == Code::Fp8 { layout.sections().scales } else { 0 };
+        let read_rows = |first: usize, words: &mut [u32]| weights.read_rows(first, words);
+        Ok(Self {
+            lines: pack_rows(workers, packing, (outputs, parts), fp8_words, &read_rows)?,
+            layout: Some(layout),
+            input_order: weights.input_order().map(Vec::from),
+            bias: None,
+            packing,
+            outputs,
+            inputs: layout.inputs,
+        })
+    }
+
+    /// The strip of a narrow matrix that starts at this panel.
+    #[inline(always)]
+    pub(super) fn narrow_strip<I: Decode>(&self, panel: usize) -> Option<NarrowStrip<'_>> {
+        let words = self.packing.pairs;
+        let layout = self.layout.as_ref()?;
+        Some(NarrowStrip {
+            layout,
+            lines: &self.lines.as_slice()[panel * words..][..strip_panels::<I>() * words],
+        })
     }
 
     /// `bias` has a value for each row that the matrix was made from.
     pub(super) fn set_bias(&mut self, bias: &[f32]) {
-        let order = panel_order(self.outputs, bias.len() / self.outputs);
-        self.bias = Some(order.map(|row| row.map_or(0.0, |row| bias[row])).collect());
+        let (outputs, parts) = (self.outputs, bias.len() / self.outputs);
+        let of_column = |column: usize| {
+            let (panel, lane) = (column / LANES, column % LANES);
+            let output = panel / parts * LANES + lane;
+            if output < outputs { bias[panel % parts * outputs + output] } else { 0.0 }
+        };
+        self.bias = Some((0..parts * outputs.next_multiple_of(LANES)).map(of_column).collect());
     }
 
     /// Reads one row back, so that a tied embedding needs no second copy.
-    pub(super) fn read_row(&self, output: usize, scale: f32, out: &mut [f32]) {
-        let Values::Packed(lines) = &self.values else { unreachable!("a table is never quantised") };
-        let lines = lines.as_slice();
+    pub(super) fn read_row<I: Decode>(&self, _: I, output: usize, scale: f32, out: &mut [f32]) {
+        let panels = strip_panels::<I>();
+        if let Some(strip) = self.narrow_strip::<I>(output / LANES / panels * panels) {
+            strip.read_column(panels, output % (panels * LANES), out);
+            return out.iter_mut().for_each(|value| *value *= scale);
+        }
+        let lines = self.lines.as_slice();
         for (pair, out) in out.as_chunks_mut::<2>().0.iter_mut().enumerate() {
             *out = lines[self.packing.line(output / LANES, pair)].0[output % LANES]
                 .map(|weight| bf16_to_f32(weight) * scale);
         }
-    }
-}
-
-impl GatedMatrix {
-    pub(super) fn pack<I: Isa>(_: I, workers: &ThreadPool, gate_then_up: &dyn HostMatrix) -> Result<Self> {
-        Matrix::pack_stack(workers, gate_then_up, 2, Packing::new::<I>).map(Self)
     }
 }

@@ -1,4 +1,4 @@
-//! The CPU backend: bf16 weights and KV pages, f32 sums, SIMD chosen at run time, all cores.
+//! The CPU backend: bf16 or narrow weights, bf16 KV pages, f32 sums, SIMD chosen at run time, all cores.
 //!
 //! A row's result depends on that row and the instruction set alone, never on the batch, the
 //! number of threads or what was cached.
@@ -7,7 +7,6 @@ mod attention;
 mod buffer;
 mod context;
 mod convert;
-mod dequantize;
 mod gated_delta_net;
 mod isa;
 mod kv_cache;
@@ -16,6 +15,7 @@ mod math;
 mod matmul;
 mod matrix;
 mod moe;
+mod narrow;
 mod operand;
 mod packing;
 mod plain;
@@ -47,8 +47,8 @@ use simd_level::with_isa;
 pub use thread_pool::ThreadPool;
 
 use crate::{
-    Activation, Backend, DeltaNetShape, Experts, GatedDeltaNet, HeadTransform, Heads, HostMatrix, Norm,
-    Quantised, QueryScaling, Rope, SampleRequest, SampledToken, Step,
+    Activation, Backend, DeltaNetShape, Experts, GatedDeltaNet, HeadTransform, Heads, HostMatrix,
+    NarrowMatrix, Norm, QueryScaling, Rope, SampleRequest, SampledToken, Step,
 };
 
 impl Backend for Cpu {
@@ -65,19 +65,19 @@ impl Backend for Cpu {
     type Handoff = Rows;
 
     fn matrix(&self, weights: &dyn HostMatrix) -> Result<Matrix> {
-        with_isa!(self.level, isa => Matrix::pack(isa, &self.workers, weights))
+        with_isa!(self.level, isa => Matrix::bf16(isa, &self.workers, weights, 1))
     }
 
     fn gated_matrix(&self, gate_then_up: &dyn HostMatrix) -> Result<GatedMatrix> {
-        with_isa!(self.level, isa => GatedMatrix::pack(isa, &self.workers, gate_then_up))
+        with_isa!(self.level, isa => Matrix::bf16(isa, &self.workers, gate_then_up, 2)).map(GatedMatrix)
     }
 
-    fn quantised_matrix(&self, weights: &Quantised) -> Result<Matrix> {
-        Ok(with_isa!(self.level, isa => Matrix::quantised(isa, weights, 1)))
+    fn narrow_matrix(&self, weights: &dyn NarrowMatrix) -> Result<Matrix> {
+        with_isa!(self.level, isa => Matrix::narrow(isa, &self.workers, weights, 1))
     }
 
-    fn quantised_gated_matrix(&self, gate_then_up: &Quantised) -> Result<GatedMatrix> {
-        Ok(GatedMatrix(with_isa!(self.level, isa => Matrix::quantised(isa, gate_then_up, 2))))
+    fn narrow_gated_matrix(&self, gate_then_up: &dyn NarrowMatrix) -> Result<GatedMatrix> {
+        with_isa!(self.level, isa => Matrix::narrow(isa, &self.workers, gate_then_up, 2)).map(GatedMatrix)
     }
 
     fn vector(&self, values: &Tensor) -> Result<Vec<f32>> {
@@ -144,7 +144,9 @@ impl Backend for Cpu {
             table.outputs
         );
         out.reshape(rows.len(), table.inputs);
-        out.update(&self.workers, &|index, row| table.read_row(rows[index].token as usize, scale, row));
+        out.update(&self.workers, &|index, row| {
+            with_isa!(self.level, isa => table.read_row(isa, rows[index].token as usize, scale, row));
+        });
         Ok(())
     }
 
@@ -153,9 +155,14 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn linear(&self, x: &Operand, weights: &Matrix, out: &mut Rows) -> Result<()> {
-        let matmul = GroupedMatmul { x, count: 1, part: &|_| (0..x.count(), weights) };
-        with_isa!(self.level, isa => matmul.store(isa, &self.workers, out));
+    fn linear_stacked(&self, x: &Operand, parts: &[Matrix], out: &mut Rows) -> Result<()> {
+        out.reshape(x.count(), parts.iter().map(|weights| weights.outputs).sum());
+        let mut column = 0;
+        for weights in parts {
+            let matmul = GroupedMatmul { x, count: 1, part: &|_| (0..x.count(), weights) };
+            with_isa!(self.level, isa => matmul.store(isa, &self.workers, out, column));
+            column += weights.outputs;
+        }
         Ok(())
     }
 

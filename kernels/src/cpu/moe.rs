@@ -2,14 +2,14 @@
 
 use super::buffer::Rows;
 use super::context::{Cpu, MoeWorkspace};
-use super::isa::Isa;
 use super::linear::GroupedMatmul;
+use super::narrow::Decode;
 use super::operand::Operand;
 use super::thread_pool::ThreadPool;
 use crate::Experts;
 use crate::routing::Routing;
 
-pub fn fused_experts<I: Isa>(
+pub fn fused_experts<I: Decode>(
     isa: I,
     workers: &ThreadPool,
     (x, router): (&Operand, &Rows),
@@ -33,7 +33,8 @@ pub fn fused_experts<I: Isa>(
         |group: usize| (groups[group].assignments.clone(), &experts.gate_up[groups[group].expert].0);
     GroupedMatmul { x: inputs, count, part: &gate_up }.gate(isa, workers, experts.activation, inner);
     let down = |group: usize| (groups[group].assignments.clone(), &experts.down[groups[group].expert]);
-    GroupedMatmul { x: inner, count, part: &down }.store(isa, workers, outputs);
+    outputs.reshape(inner.count(), x.width);
+    GroupedMatmul { x: inner, count, part: &down }.store(isa, workers, outputs, 0);
 
     out.update(workers, &|row, sums| {
         sums.fill(0.0);

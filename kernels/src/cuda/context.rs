@@ -17,8 +17,7 @@ pub struct Cuda {
     /// Whether a row must have the same bits in any batch.
     pub(super) exact: bool,
     workspace: Mutex<Workspace>,
-    /// The weights of the current matmul, dequantised to bf16.
-    dequantized: Mutex<Matrix>,
+    narrow_workspace: Mutex<NarrowWorkspace>,
 }
 
 /// Scratch buffers that are used within one operation, and kept for their allocations.
@@ -30,6 +29,14 @@ pub(super) struct Workspace {
     pub(super) sampler: Sampler,
 }
 
+/// The scratch buffers of a dense matmul with narrow weights.
+#[derive(Default)]
+pub(super) struct NarrowWorkspace {
+    pub(super) reordered: Operand,
+    pub(super) dequantized: Matrix,
+    pub(super) partials: Rows,
+}
+
 /// The scratch buffers of an MoE layer. All but `expert_blocks` have an entry or a row for every assignment
 /// of a row to an expert.
 #[derive(Default)]
@@ -37,7 +44,7 @@ pub struct MoeWorkspace {
     pub(super) assignments: Buffer<u32>,
     pub(super) order: Buffer<u32>,
     pub(super) expert_blocks: Buffer<u32>,
-    pub(super) gate_up: Operand,
+    pub(super) reordered: Operand,
     pub(super) inner: Operand,
     pub(super) outputs: Rows,
 }
@@ -46,7 +53,7 @@ impl Cuda {
     pub fn new(ordinal: usize, routes: Routes, exact: bool) -> Result<Self> {
         let gpu = Gpu::open(ordinal)?;
         keep_sums_in_f32(&gpu)?;
-        Ok(Self { gpu, routes, exact, workspace: Mutex::default(), dequantized: Mutex::default() })
+        Ok(Self { gpu, routes, exact, workspace: Mutex::default(), narrow_workspace: Mutex::default() })
     }
 
     pub fn free_bytes(&self) -> Result<usize> {
@@ -57,7 +64,7 @@ impl Cuda {
         self.workspace.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn dequantized(&self) -> MutexGuard<'_, Matrix> {
-        self.dequantized.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(super) fn narrow_workspace(&self) -> MutexGuard<'_, NarrowWorkspace> {
+        self.narrow_workspace.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

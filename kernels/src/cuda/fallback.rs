@@ -6,11 +6,10 @@ use candle_core::{DType, Device, Tensor};
 use super::buffer::{Buffer, Element};
 use super::context::Cuda;
 use super::gpu::Gpu;
-use super::matmul::Target;
+use super::matmul::{Destination, Output};
 use super::matrix::{DeviceMatrix, Matrix, Operand, Rows};
 use super::moe::Moe;
 use super::rope::Cache;
-use super::routes::Route;
 use super::rowwise::Update;
 use super::weights::Weights;
 use crate::{
@@ -81,15 +80,17 @@ impl<'a> Fallback<'a> {
         x.assign(self.gpu, &view)
     }
 
-    pub fn matmul(&self, x: &Operand, weights: &Matrix, target: Target) -> Result<()> {
-        let (x, weights) = (x.view()?, weights.view()?);
-        match target {
-            Target::Rows(out) => self.produce(out, |out| self.portable.linear(&x, &weights, out)),
-            Target::Operand(out) => self.produce(out, |out| self.portable.linear(&x, &weights, out)),
-            Target::Sum(sum, factor) => {
-                self.update(sum, |sum| self.portable.linear_add(&x, &weights, factor, sum))
-            }
+    pub fn matmul(&self, x: &Operand, weights: &Matrix, output: &Output) -> Result<()> {
+        let mut product = self.portable.empty()?;
+        self.portable.linear(&x.view()?, &weights.view()?, &mut product)?;
+        let all = match &output.destination {
+            Destination::Rows(out) => out.view()?,
+            Destination::Operand(out) => out.view()?,
+        };
+        if let Some(factor) = output.sum_factor {
+            product = (all.narrow(1, output.column, weights.count)? + (product * f64::from(factor))?)?;
         }
+        Ok(all.slice_set(&product.to_dtype(all.dtype())?.contiguous()?, 1, output.column)?)
     }
 
     pub fn embed(&self, table: &Matrix, step: &Step<Cuda>, scale: f32, out: &mut Rows) -> Result<()> {
@@ -238,11 +239,12 @@ impl<'a> Fallback<'a> {
         &self,
         (x, router): (&Operand, &Rows),
         Moe { experts, biases, .. }: &Moe,
-        dequantize_route: Route,
         out: &mut Rows,
     ) -> Result<()> {
-        let view =
-            |weights: &Weights| weights.as_bf16((self.gpu, dequantize_route), &mut Matrix::default())?.view();
+        let view = |weights: &Weights| match weights {
+            Weights::Bf16(matrix) => matrix.view(),
+            Weights::Narrow(narrow) => Matrix::of(self.gpu, &narrow.read(self.gpu, 0, narrow.count)?)?.view(),
+        };
         let views = |[gate_up, down]: &[Rows; 2]| anyhow::Ok([gate_up.view()?, down.view()?]);
         let experts = Experts {
             gate_up: experts.gate_up.iter().map(|gated| view(&gated.matrix)).collect::<Result<_>>()?,

@@ -1,13 +1,13 @@
 //! Puts weights into device memory.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use half::bf16;
 
 use super::buffer::{Buffer, Element};
 use super::gpu::Gpu;
 use super::matrix::{CHUNK, Matrix};
-use super::weights::{GatedMatrix, Weights};
-use crate::{HostMatrix, HostWeights, Quantised};
+use super::weights::{GatedMatrix, NarrowWeights, Weights};
+use crate::{HostMatrix, HostWeights, NarrowMatrix};
 
 /// Loads a number of matrices of one shape and format into one allocation. A device without memory pools
 /// rounds each allocation up to 2 MiB, which would waste gigabytes on a model's thousands of experts.
@@ -16,106 +16,143 @@ pub struct Slab<'a> {
     count: usize,
     loaded: usize,
     values: Buffer<bf16>,
-    blocks: Buffer<u8>,
+    words: Buffer<u32>,
+    input_orders: Buffer<u32>,
 }
 
-/// Returns part `index` of `count`, and allocates them all when the first is asked for.
+/// Returns part `index` of `count`, and allocates them all when one is first asked for.
 fn part_of<T: Element>(
     gpu: &Gpu,
     all: &mut Buffer<T>,
     (index, count): (usize, usize),
     length: usize,
 ) -> Result<Buffer<T>> {
-    if index == 0 {
+    if all.capacity() == 0 {
         all.reserve(gpu, count * length)?;
     }
     all.part(index * length, length)
 }
 
 /// Moves rows of `width` that lie end to end so far apart that they fill `rows`, with zeros between them.
-fn spread(rows: &mut [bf16], width: usize, stride: usize) {
+fn spread<T: Element>(rows: &mut [T], width: usize, stride: usize) {
     for row in (0..rows.len() / stride).rev() {
         rows.copy_within(row * width..(row + 1) * width, row * stride);
-        rows[row * stride + width..(row + 1) * stride].fill(bf16::ZERO);
+        rows[row * stride + width..(row + 1) * stride].fill(T::zero());
     }
+}
+
+/// Fills `buffer` with `parts` matrices of `rows` rows, each followed by zero rows up to whole chunks. `read`
+/// writes rows of `width` end to end, from the given row of all the parts on.
+fn fill_padded<T: Element>(
+    gpu: &Gpu,
+    buffer: &mut Buffer<T>,
+    (parts, rows): (usize, usize),
+    (width, stride): (usize, usize),
+    read: impl Fn(usize, &mut [T]) -> Result<()> + Sync,
+) -> Result<()> {
+    let padded_rows = rows.next_multiple_of(CHUNK);
+    buffer.fill(gpu, 0..parts * padded_rows * stride, stride, |start, out| {
+        let (first, end) = (start / stride, (start + out.len()) / stride);
+        if padded_rows > rows {
+            out.fill(T::zero());
+        }
+        for part in 0..parts {
+            let top = part * padded_rows;
+            let present = first.max(top)..end.min(top + rows);
+            if present.is_empty() {
+                continue;
+            }
+            let out = &mut out[(present.start - first) * stride..][..present.len() * stride];
+            read(part * rows + present.start - top, &mut out[..present.len() * width])?;
+            if stride > width {
+                spread(out, width, stride);
+            }
+        }
+        Ok(())
+    })
 }
 
 impl<'a> Slab<'a> {
     pub fn new(gpu: &'a Gpu, count: usize) -> Self {
-        Self { gpu, count, loaded: 0, values: Buffer::default(), blocks: Buffer::default() }
+        Self {
+            gpu,
+            count,
+            loaded: 0,
+            values: Buffer::default(),
+            words: Buffer::default(),
+            input_orders: Buffer::default(),
+        }
     }
 
-    /// Loads `parts` matrices that lie one under the other, each padded with zero rows to whole chunks.
-    fn padded(&mut self, weights: &dyn HostMatrix, parts: usize) -> Result<Matrix> {
-        let (all_rows, width) = weights.dims2()?;
-        let rows = all_rows / parts;
-        let padded_rows = rows.next_multiple_of(CHUNK);
-        let stride = width.next_multiple_of(CHUNK);
-        let length = parts * padded_rows * stride;
-        let mut buffer = part_of(self.gpu, &mut self.values, (self.loaded, self.count), length)?;
+    /// Loads `parts` matrices that lie one under the other. Their padding rows are counted if there are two.
+    fn bf16(&mut self, weights: &dyn HostMatrix, parts: usize) -> Result<Weights> {
+        let (rows, width) = weights.dims2()?;
+        let (padded_rows, stride) =
+            (parts * (rows / parts).next_multiple_of(CHUNK), width.next_multiple_of(CHUNK));
+        let mut buffer =
+            part_of(self.gpu, &mut self.values, (self.loaded, self.count), padded_rows * stride)?;
         self.loaded += 1;
-        buffer.fill(self.gpu, 0..length, stride, |start, out| {
-            let (first, end) = (start / stride, (start + out.len()) / stride);
-            if padded_rows > rows {
-                out.fill(bf16::ZERO);
-            }
-            for part in 0..parts {
-                let top = part * padded_rows;
-                let present = first.max(top)..end.min(top + rows);
-                if present.is_empty() {
-                    continue;
-                }
-                let out = &mut out[(present.start - first) * stride..][..present.len() * stride];
-                weights.read_bf16(part * rows + present.start - top, &mut out[..present.len() * width])?;
-                if stride > width {
-                    spread(out, width, stride);
-                }
-            }
-            Ok(())
+        fill_padded(self.gpu, &mut buffer, (parts, rows / parts), (width, stride), |first, out| {
+            weights.read_bf16(first, out)
         })?;
-        Ok(Matrix::in_buffer(buffer, parts * padded_rows, width))
+        Ok(Weights::Bf16(Matrix::in_buffer(buffer, if parts == 1 { rows } else { padded_rows }, width)))
     }
 
-    /// The padding rows are not counted, but [`Matrix::with_padding_rows`] gives them back.
+    fn narrow(&mut self, weights: &dyn NarrowMatrix, parts: usize) -> Result<Weights> {
+        let (rows, layout) = (weights.rows(), weights.layout());
+        ensure!(layout.fits_kernels(), "no kernel takes {layout:?}");
+        let (padded_rows, length) = (parts * (rows / parts).next_multiple_of(CHUNK), layout.row_words());
+        let place = (self.loaded, self.count);
+        self.loaded += 1;
+        let mut words = part_of(self.gpu, &mut self.words, place, padded_rows * length)?;
+        fill_padded(self.gpu, &mut words, (parts, rows / parts), (length, length), |first, out| {
+            weights.read_rows(first, out)
+        })?;
+        let upload = |order: &[u32]| {
+            ensure!(
+                order.len() == layout.inputs && order.iter().all(|&input| (input as usize) < order.len()),
+                "an order does not fit its matrix"
+            );
+            let mut buffer = part_of(self.gpu, &mut self.input_orders, place, order.len())?;
+            buffer.write(self.gpu, 0, order).map(|()| buffer)
+        };
+        let input_order = weights.input_order().map(upload).transpose()?;
+        Ok(Weights::Narrow(NarrowWeights {
+            words,
+            layout,
+            count: if parts == 1 { rows } else { padded_rows },
+            input_order,
+        }))
+    }
+
+    /// The padding rows are not counted, but [`Weights::with_padding_rows`] gives them back.
     pub fn matrix(&mut self, weights: &dyn HostMatrix) -> Result<Weights> {
-        let mut matrix = self.padded(weights, 1)?;
-        matrix.count = weights.dims2()?.0;
-        Ok(Weights::Bf16(matrix))
+        self.bf16(weights, 1)
     }
 
     pub fn gated_matrix(&mut self, gate_then_up: &dyn HostMatrix) -> Result<GatedMatrix> {
-        let matrix = Weights::Bf16(self.padded(gate_then_up, 2)?);
-        Ok(GatedMatrix { matrix, width: gate_then_up.dims2()?.0 / 2 })
+        Ok(GatedMatrix { matrix: self.bf16(gate_then_up, 2)?, width: gate_then_up.dims2()?.0 / 2 })
     }
 
-    pub fn quantised_matrix(&mut self, weights: &Quantised) -> Result<Weights> {
-        let bytes: &[u8] = bytemuck::cast_slice(&weights.words);
-        let mut blocks = part_of(self.gpu, &mut self.blocks, (self.loaded, self.count), bytes.len())?;
-        self.loaded += 1;
-        blocks.write(self.gpu, 0, bytes)?;
-        Ok(Weights::Quantised { blocks, format: weights.format, shape: (weights.rows(), weights.inputs) })
+    pub fn narrow_matrix(&mut self, weights: &dyn NarrowMatrix) -> Result<Weights> {
+        self.narrow(weights, 1)
     }
 
-    pub fn quantised_gated_matrix(&mut self, gate_then_up: &Quantised) -> Result<GatedMatrix> {
-        let width = gate_then_up.rows() / 2;
-        let stride = width.next_multiple_of(CHUNK);
-        let rows =
-            (0..2 * stride).map(|row| (row % stride < width).then_some(row / stride * width + row % stride));
-        let padded = (stride > width).then(|| gate_then_up.arranged(rows));
-        Ok(GatedMatrix { matrix: self.quantised_matrix(padded.as_ref().unwrap_or(gate_then_up))?, width })
+    pub fn narrow_gated_matrix(&mut self, gate_then_up: &dyn NarrowMatrix) -> Result<GatedMatrix> {
+        Ok(GatedMatrix { matrix: self.narrow(gate_then_up, 2)?, width: gate_then_up.rows() / 2 })
     }
 
     pub fn load(&mut self, weights: &HostWeights) -> Result<Weights> {
         match weights {
             HostWeights::Bf16(matrix) => self.matrix(&**matrix),
-            HostWeights::Quantised(blocks) => self.quantised_matrix(blocks),
+            HostWeights::Narrow(matrix) => self.narrow_matrix(&**matrix),
         }
     }
 
     pub fn load_gated(&mut self, gate_then_up: &HostWeights) -> Result<GatedMatrix> {
         match gate_then_up {
             HostWeights::Bf16(matrix) => self.gated_matrix(&**matrix),
-            HostWeights::Quantised(blocks) => self.quantised_gated_matrix(blocks),
+            HostWeights::Narrow(matrix) => self.narrow_gated_matrix(&**matrix),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The CUDA backend: bf16 weights and KV pages, an f32 residual, cuBLAS for the large matmuls and the kernels
+//! The CUDA backend: bf16 or narrow weights, bf16 KV pages, an f32 residual, cuBLAS for the large matmuls and the kernels
 //! of `cuda/` for the rest. Each operation takes the route that the self-test chose for it.
 //!
 //! A step uploads its metadata once, queues its launches on one stream, and waits only for its tokens.
@@ -16,6 +16,7 @@ mod loading;
 mod matmul;
 mod matrix;
 mod moe;
+mod narrow;
 mod pinned;
 mod plan;
 mod roofline;
@@ -27,19 +28,21 @@ mod tiling;
 mod timeline;
 mod weights;
 
+use std::slice::from_ref;
+
 use anyhow::Result;
 use buffer::Buffer;
 use candle_core::{DType, Tensor};
 pub use checks::{MoeShape, Shapes};
 pub use context::Cuda;
-use context::Workspace;
+use context::{NarrowWorkspace, Workspace};
 use fallback::Fallback;
 pub use fallback::MAX_INDEXED_ELEMENTS;
 pub use gpu::{DeviceInfo, IMAGE, RELEASE, list, versions};
 use handoff::Handoff;
 pub use image::other_image;
 use loading::Slab;
-use matmul::Target;
+use matmul::{Output, Target};
 pub use matrix::padded_vocabulary;
 use matrix::{Matrix, Operand, Rows};
 use moe::Moe;
@@ -53,19 +56,31 @@ use weights::{GatedMatrix, Weights};
 
 use crate::{
     Activation, Attention, Backend, Batch, DeltaNetShape, ExpertMatrices, Experts, GatedDeltaNet,
-    HeadTransform, Heads, HostMatrix, HostWeights, Norm, PAGE_TOKENS, Quantised, ResidualAdd, Rope,
+    HeadTransform, Heads, HostMatrix, HostWeights, NarrowMatrix, Norm, PAGE_TOKENS, ResidualAdd, Rope,
     SampleRequest, SampledToken, Step,
 };
 
 impl Cuda {
-    fn matmul(&self, x: &Operand, weights: &Weights, target: Target) -> Result<()> {
-        let _span =
-            self.gpu.span(Shape::Products { rows: x.count, inputs: x.width, outputs: weights.shape().0 });
-        let spare = &mut self.dequantized();
-        let weights = weights.as_bf16((&self.gpu, self.routes.of(Operation::Dequantize)), spare)?;
+    /// Multiplies by the rows of all `parts`.
+    fn matmul(&self, x: &Operand, parts: &[Weights], target: Target) -> Result<()> {
+        let mut output = target.prepare(&self.gpu, x.count, parts.iter().map(|part| part.shape().0).sum())?;
+        for part in parts {
+            let (outputs, inputs) = part.shape();
+            let _span =
+                self.gpu.span(Shape::Products { rows: x.count, inputs, outputs, bytes: part.bytes() });
+            match part {
+                Weights::Bf16(matrix) => self.bf16_matmul(x, matrix, &output)?,
+                Weights::Narrow(narrow) => self.narrow_matmul(x, narrow, &output)?,
+            }
+            output.column += outputs;
+        }
+        Ok(())
+    }
+
+    fn bf16_matmul(&self, x: &Operand, weights: &Matrix, output: &Output) -> Result<()> {
         match self.routes.of(Operation::Matmul) {
-            Route::Portable => Fallback::run(&self.gpu, |portable| portable.matmul(x, weights, target)),
-            route => matmul::matmul((&self.gpu, route), self.exact, x, weights, target),
+            Route::Portable => Fallback::run(&self.gpu, |portable| portable.matmul(x, weights, output)),
+            route => matmul::matmul((&self.gpu, route), self.exact, x, weights, output),
         }
     }
 
@@ -121,12 +136,12 @@ impl Backend for Cuda {
         Slab::new(&self.gpu, 1).gated_matrix(gate_then_up)
     }
 
-    fn quantised_matrix(&self, weights: &Quantised) -> Result<Weights> {
-        Slab::new(&self.gpu, 1).quantised_matrix(weights)
+    fn narrow_matrix(&self, weights: &dyn NarrowMatrix) -> Result<Weights> {
+        Slab::new(&self.gpu, 1).narrow_matrix(weights)
     }
 
-    fn quantised_gated_matrix(&self, gate_then_up: &Quantised) -> Result<GatedMatrix> {
-        Slab::new(&self.gpu, 1).quantised_gated_matrix(gate_then_up)
+    fn narrow_gated_matrix(&self, gate_then_up: &dyn NarrowMatrix) -> Result<GatedMatrix> {
+        Slab::new(&self.gpu, 1).narrow_gated_matrix(gate_then_up)
     }
 
     fn expert_matrices(
@@ -196,7 +211,7 @@ impl Backend for Cuda {
 
     fn release_workspace(&self) {
         *self.workspace() = Workspace::default();
-        *self.dequantized() = Matrix::default();
+        *self.narrow_workspace() = NarrowWorkspace::default();
     }
 
     fn begin<'a>(
@@ -211,7 +226,12 @@ impl Backend for Cuda {
     }
 
     fn embed(&self, table: &Weights, step: &Step<Self>, scale: f32, out: &mut Rows) -> Result<()> {
-        let table = table.table()?;
+        let table = match table {
+            Weights::Bf16(table) => table,
+            Weights::Narrow(table) => {
+                return table.embed((&self.gpu, self.routes.of(Operation::Dequantize)), step, scale, out);
+            }
+        };
         match self.routes.of(Operation::Elementwise) {
             Route::Portable => Fallback::run(&self.gpu, |portable| portable.embed(table, step, scale, out)),
             _ => rowwise::embed(&self.gpu, table, step, scale, out),
@@ -222,12 +242,12 @@ impl Backend for Cuda {
         self.fused_add_rms_norm(x, Update::Nothing, Some((norm, out)))
     }
 
-    fn linear(&self, x: &Operand, weights: &Weights, out: &mut Rows) -> Result<()> {
-        self.matmul(x, weights, Target::Rows(out))
+    fn linear_stacked(&self, x: &Operand, parts: &[Weights], out: &mut Rows) -> Result<()> {
+        self.matmul(x, parts, Target::Rows(out))
     }
 
     fn linear_add(&self, x: &Operand, weights: &Weights, factor: f32, sum: &mut Rows) -> Result<()> {
-        self.matmul(x, weights, Target::Sum(sum, factor))
+        self.matmul(x, from_ref(weights), Target::Sum(sum, factor))
     }
 
     fn linear_gated(
@@ -238,7 +258,7 @@ impl Backend for Cuda {
         out: &mut Operand,
     ) -> Result<()> {
         let gate_up = &mut self.workspace().gate_up;
-        self.matmul(x, &weights.matrix, Target::Operand(gate_up))?;
+        self.matmul(x, from_ref(&weights.matrix), Target::Operand(gate_up))?;
         self.act_and_mul_halves(gate_up, weights.width, activation, out)
     }
 
@@ -362,20 +382,13 @@ impl Backend for Cuda {
     }
 
     fn experts(&self, x: &Operand, router: &Rows, moe: &Moe, out: &mut Rows) -> Result<()> {
-        let Experts { ref gate_up, top_k, .. } = moe.experts;
+        let Experts { ref gate_up, ref down, top_k, .. } = moe.experts;
         let (rows, hidden, width, count) = (x.count, x.width, gate_up[0].width, router.width);
-        let _span = self.gpu.span(Shape::Experts { rows, hidden, width, count, top_k });
+        let bytes = gate_up[0].matrix.bytes() + down[0].bytes();
+        let _span = self.gpu.span(Shape::Experts { rows, hidden, width, count, top_k, bytes });
         match self.routes.of(Operation::Moe) {
-            Route::Portable => Fallback::run(&self.gpu, |portable| {
-                portable.experts((x, router), moe, self.routes.of(Operation::Dequantize), out)
-            }),
-            _ => self.workspace().experts.fused_experts(
-                (&self.gpu, self.routes),
-                (x, router),
-                moe,
-                &mut self.dequantized(),
-                out,
-            ),
+            Route::Portable => Fallback::run(&self.gpu, |portable| portable.experts((x, router), moe, out)),
+            route => self.workspace().experts.fused_experts((&self.gpu, route), (x, router), moe, out),
         }
     }
 
@@ -386,10 +399,9 @@ impl Backend for Cuda {
         (factor, cap): (f32, Option<f32>),
         out: &mut Rows,
     ) -> Result<()> {
-        let head = head.table()?;
-        self.linear(x, &Weights::Bf16(head.with_padding_rows()?), out)?;
+        self.linear(x, &head.with_padding_rows()?, out)?;
         self.scale(out, factor, cap)?;
-        out.truncate_rows(head.count);
+        out.truncate_rows(head.shape().0);
         Ok(())
     }
 

@@ -1,4 +1,4 @@
-//! A mixture of experts in six launches, whatever the number of experts and rows.
+//! A mixture of experts in five launches, whatever the number of experts and rows.
 
 use anyhow::{Result, ensure};
 use candle_core::Tensor;
@@ -7,10 +7,11 @@ use super::buffer::{Address, Buffer};
 use super::context::{Cuda, MoeWorkspace};
 use super::gpu::{Gpu, Kernel};
 use super::matmul::{BLOCK_M, MatmulArgs, Target};
-use super::matrix::{Matrix, Operand, Rows};
-use super::routes::{Operation, Routes};
-use super::rowwise::{ROW_THREADS, act_and_mul_halves, strips};
-use super::weights::{ActiveExperts, Weights, dequantize, padded_halves};
+use super::matrix::{Operand, Rows};
+use super::narrow::ReorderArgs;
+use super::routes::Route;
+use super::rowwise::{ROW_THREADS, strips};
+use super::weights::{Weights, padded_halves};
 use crate::Experts;
 
 const WARP: u32 = 32;
@@ -18,11 +19,27 @@ const SORT_THREADS: u32 = 512;
 const ASSIGNMENT_WORDS: usize = 2;
 const EXPERT_BLOCK_WORDS: usize = 3;
 
+/// These hold an address for each expert, as two words.
+struct Tables {
+    matrices: Buffer<u32>,
+    /// The orders of the matrices' inputs, if any has one.
+    input_orders: Option<Buffer<u32>>,
+}
+
+impl Tables {
+    fn new<'a>(gpu: &Gpu, all: impl Iterator<Item = &'a Weights>) -> Result<Self> {
+        let (matrices, orders): (Vec<Address>, Vec<Address>) =
+            all.map(|one| (one.address(), one.order_address())).unzip();
+        let table = |addresses: &[Address]| Buffer::of(gpu, bytemuck::cast_slice(addresses));
+        let input_orders = orders.iter().any(|&order| order != 0).then(|| table(&orders));
+        Ok(Self { matrices: table(&matrices)?, input_orders: input_orders.transpose()? })
+    }
+}
+
 pub struct Moe {
     pub experts: Experts<Cuda>,
-    /// These tables hold the address of each expert's matrix, as two words.
-    gate_up: Buffer<u32>,
-    down: Buffer<u32>,
+    gate_up: Tables,
+    down: Tables,
     scales: Buffer<f32>,
     correction_bias: Option<Buffer<f32>>,
     pub biases: Option<[Rows; 2]>,
@@ -31,14 +48,13 @@ pub struct Moe {
 impl Moe {
     pub fn new(gpu: &Gpu, experts: Experts<Cuda>) -> Result<Self> {
         let Experts { gate_up, down, scales, correction_bias, top_k, .. } = &experts;
-        let kind = |weights: &Weights| (weights.shape(), weights.format());
+        let kind = |weights: &Weights| (weights.shape(), weights.layout());
         let alike = gate_up.iter().all(|gated| kind(&gated.matrix) == kind(&gate_up[0].matrix))
             && down.iter().all(|matrix| kind(matrix) == kind(&down[0]));
         let count = scales.len();
         let lengths = [gate_up.len(), down.len(), correction_bias.as_ref().map_or(count, Vec::len)];
         ensure!(alike && lengths == [count; 3], "the experts differ in shape");
         ensure!((1..=count).contains(top_k), "{top_k} of {count} experts cannot be chosen");
-        let table = |addresses: Vec<Address>| Buffer::of(gpu, bytemuck::cast_slice(&addresses));
         let upload = |[of_gate_up, of_down]: &[Tensor; 2]| {
             let biases = [Rows::of(gpu, &padded_halves(of_gate_up, 1)?)?, Rows::of(gpu, of_down)?];
             let shapes = [&gate_up[0].matrix, &down[0]].map(|weights| (count, weights.shape().0));
@@ -47,8 +63,8 @@ impl Moe {
         };
         Ok(Self {
             biases: experts.biases.as_ref().map(upload).transpose()?,
-            gate_up: table(gate_up.iter().map(|gated| gated.matrix.address()).collect())?,
-            down: table(down.iter().map(|matrix| matrix.address()).collect())?,
+            gate_up: Tables::new(gpu, gate_up.iter().map(|gated| &gated.matrix))?,
+            down: Tables::new(gpu, down.iter())?,
             scales: Buffer::of(gpu, scales)?,
             correction_bias: correction_bias.as_ref().map(|bias| Buffer::of(gpu, bias)).transpose()?,
             experts,
@@ -128,36 +144,38 @@ impl MoeWorkspace {
 
     pub fn fused_experts(
         &mut self,
-        (gpu, routes): (&Gpu, Routes),
+        (gpu, route): (&Gpu, Route),
         (x, router): (&Operand, &Rows),
         moe: &Moe,
-        dequantized: &mut Matrix,
         out: &mut Rows,
     ) -> Result<()> {
         let Experts { gate_up, down, top_k, activation, .. } = &moe.experts;
         ensure!(router.count == x.count, "the router has other rows than the experts");
         let max_blocks = self.route(gpu, router, moe)?;
-        let (order, expert_blocks) = (self.order.address(), self.expert_blocks.address());
-        let mut grouped = |x: &Operand, fan_out: usize, kind: usize, target: Target| {
-            let (first, table) = [(&gate_up[0].matrix, &moe.gate_up), (&down[0], &moe.down)][kind];
-            let mut args = MatmulArgs::new(gpu, x, fan_out, first.shape(), target)?;
-            (args.matrices, args.order, args.expert_blocks) = (table.address(), order, expert_blocks);
-            args.biases = moe.biases.as_ref().map_or(0, |biases| biases[kind].address());
-            if first.format().is_some() {
-                let all: Vec<_> =
-                    gate_up.iter().zip(down).map(|(gated, down)| [&gated.matrix, down][kind]).collect();
-                let used = Some(ActiveExperts { table: table.address(), expert_blocks, max_blocks });
-                // SAFETY: the table was made from these matrices, and `route` wrote the expert blocks.
-                unsafe { dequantize((gpu, routes.of(Operation::Dequantize)), &all, used, dequantized) }?;
-                (args.matrix, args.matrices) = (dequantized.address(), 0);
+        let Self { assignments, order, expert_blocks, reordered, inner, outputs } = self;
+        let mut grouped = |x: &Operand, fan_out: usize, kind: usize, target: Target, width: usize| {
+            let (first, tables, activation) =
+                [(&gate_up[0].matrix, &moe.gate_up, Some(*activation)), (&down[0], &moe.down, None)][kind];
+            let output = target.prepare(gpu, x.count * fan_out, width)?;
+            let (mut x, mut fan_out) = (x, fan_out);
+            if let Some(orders) = &tables.input_orders {
+                let mut args = ReorderArgs::default();
+                (args.orders, args.assignments) = (orders.address(), assignments.address());
+                ensure!(x.width == first.shape().1, "a product's operands have different widths");
+                // SAFETY: each order is as long as a row, and `route` wrote an assignment for each row.
+                unsafe { args.launch(gpu, x, fan_out, reordered) }?;
+                (x, fan_out) = (&*reordered, 1);
             }
+            let mut args = MatmulArgs::gated(x, fan_out, (first, activation), &output)?;
+            args.matrices = tables.matrices.address();
+            (args.order, args.expert_blocks) = (order.address(), expert_blocks.address());
+            args.biases = moe.biases.as_ref().map_or(0, |biases| biases[kind].address());
             // SAFETY: `route` wrote the order and the expert blocks, and the matrices and biases have one
             // shape.
-            unsafe { args.launch(gpu, routes.of(Operation::Moe), max_blocks) }
+            unsafe { args.launch(gpu, route, max_blocks) }
         };
-        grouped(x, *top_k, 0, Target::Operand(&mut self.gate_up))?;
-        act_and_mul_halves(gpu, &self.gate_up, gate_up[0].width, *activation, &mut self.inner)?;
-        grouped(&self.inner, 1, 1, Target::Rows(&mut self.outputs))?;
+        grouped(x, *top_k, 0, Target::Operand(inner), gate_up[0].width)?;
+        grouped(inner, 1, 1, Target::Rows(outputs), down[0].shape().0)?;
 
         out.reshape(gpu, x.count, self.outputs.width)?;
         let args = MoeSumArgs {

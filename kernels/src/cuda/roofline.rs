@@ -47,7 +47,15 @@ impl Cuda {
         let mut x = Operand::default();
         let mut out = Operand::default();
         x.write(gpu, &values)?;
-        let matmul = || matmul::matmul((gpu, Route::Cublas), false, &x, &weights, Target::Operand(&mut out));
+        let matmul = || {
+            matmul::matmul(
+                (gpu, Route::Cublas),
+                false,
+                &x,
+                &weights,
+                &Target::Operand(&mut out).prepare(gpu, side, side)?,
+            )
+        };
         let flops = 2.0 * (side as f64).powi(3) * self.calls_per_second(matmul)?;
 
         let rows = COPIED_SQUARES * side;

@@ -17,6 +17,7 @@ pub enum Operation {
     Attention,
     GatedDeltaNet,
     Moe,
+    /// Dense matmuls and embeddings with narrow weights.
     Dequantize,
     Sampling,
 }
@@ -53,13 +54,12 @@ impl Operation {
         const ALL: &[Route] = &[Route::Cublas, Route::TensorCore, Route::Plain, Route::Portable];
         match self {
             Self::Matmul => ALL,
-            Self::Attention | Self::Moe => &ALL[1..],
+            Self::Attention | Self::Moe | Self::Dequantize => &ALL[1..],
             Self::Elementwise
             | Self::Norms
             | Self::Gating
             | Self::Rope
             | Self::GatedDeltaNet
-            | Self::Dequantize
             | Self::Sampling => &ALL[2..],
         }
     }

@@ -17,13 +17,42 @@ use crate::{Attention, Heads, PAGE_TOKENS, Row};
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(tag = "operation", rename_all = "lowercase")]
 pub enum Shape {
-    Products { rows: usize, inputs: usize, outputs: usize },
-    Attention { rows: usize, heads: Heads, window: Option<usize> },
-    Experts { rows: usize, hidden: usize, width: usize, count: usize, top_k: usize },
-    Norms { rows: usize, width: usize },
-    Gating { rows: usize, width: usize },
-    Rope { rows: usize },
-    Sampling { rows: usize, width: usize },
+    /// `bytes` is the size of the weights.
+    Products {
+        rows: usize,
+        inputs: usize,
+        outputs: usize,
+        bytes: usize,
+    },
+    Attention {
+        rows: usize,
+        heads: Heads,
+        window: Option<usize>,
+    },
+    /// `bytes` is the size of one expert's weights.
+    Experts {
+        rows: usize,
+        hidden: usize,
+        width: usize,
+        count: usize,
+        top_k: usize,
+        bytes: usize,
+    },
+    Norms {
+        rows: usize,
+        width: usize,
+    },
+    Gating {
+        rows: usize,
+        width: usize,
+    },
+    Rope {
+        rows: usize,
+    },
+    Sampling {
+        rows: usize,
+        width: usize,
+    },
 }
 
 /// What an attention reads of the KV cache.

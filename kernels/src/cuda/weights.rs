@@ -1,123 +1,131 @@
-//! A matmul's weights on the device: in bf16, or quantised and dequantised to bf16 for each use.
-//!
-//! The matmul then takes the same routes as any other. Dequantising costs little beside a matmul of thousands
-//! of rows; with few rows it more than doubles the memory traffic.
+//! A matmul's weights on the device, in bf16 or narrow.
 
-use anyhow::{Context, Result, ensure};
-use candle_core::Tensor;
+use anyhow::Result;
+use candle_core::{Device, Tensor};
 
 use super::buffer::{Address, Buffer};
-use super::gpu::{Gpu, Kernel};
-use super::matrix::{CHUNK, Matrix};
-use super::routes::Route;
-use super::rowwise::ROW_THREADS;
-use crate::{Quantisation, Quantised};
+use super::gpu::Gpu;
+use super::matrix::{CHUNK, Matrix, padded_vocabulary};
+use crate::narrow::RUN;
+use crate::{Dequantized, HostMatrix, Layout, NarrowMatrix, NarrowRows};
 
 #[derive(Clone)]
 pub enum Weights {
     Bf16(Matrix),
-    Quantised { blocks: Buffer<u8>, format: Quantisation, shape: (usize, usize) },
+    Narrow(NarrowWeights),
 }
 
+#[derive(Clone)]
+pub struct NarrowWeights {
+    /// Rows of zeros follow, up to a whole number of chunks.
+    pub words: Buffer<u32>,
+    pub layout: Layout,
+    pub count: usize,
+    /// See [`NarrowMatrix::input_order`].
+    pub input_order: Option<Buffer<u32>>,
+}
+
+/// The `Layout` of `cuda/narrow.cuh`. The default stands for bf16.
 #[repr(C)]
-struct DequantizeArgs {
-    matrix: Address,
-    matrices: Address,
-    expert_blocks: Address,
-    out: Address,
-    chunks: u32,
-    format: u32,
+#[derive(Default)]
+pub struct LayoutArgs {
+    row_words: u32,
+    sections: [u32; 3],
+    code: u32,
+    scale: u32,
+    offset: u32,
+    bits: u32,
+    scale_bytes: u32,
+    offset_bytes: u32,
+    units_per_block: u32,
+    group_reciprocal: u32,
+    block_reciprocal: u32,
+    middle: f32,
 }
 
-/// Which of a layer's experts a step uses.
-pub struct ActiveExperts {
-    /// The table of the matrices' addresses.
-    pub table: Address,
-    pub expert_blocks: Address,
-    pub max_blocks: usize,
+impl LayoutArgs {
+    pub fn is_narrow(&self) -> bool {
+        self.row_words > 0
+    }
+}
+
+impl From<Layout> for LayoutArgs {
+    fn from(layout: Layout) -> Self {
+        let sections = layout.sections();
+        let reciprocal = |inputs: usize| (1 << 31) / (inputs.min(layout.inputs) / RUN) as u32;
+        Self {
+            row_words: sections.end as u32,
+            sections: [sections.scales, sections.offsets, sections.units].map(|word| word as u32),
+            code: layout.code as u32,
+            scale: layout.scale as u32,
+            offset: layout.offset as u32,
+            bits: layout.code.bits() as u32,
+            scale_bytes: layout.scale.bytes() as u32,
+            offset_bytes: layout.offset_bytes() as u32,
+            units_per_block: layout.block.map_or(0, |_| layout.units_per_block() as u32),
+            group_reciprocal: reciprocal(layout.group),
+            block_reciprocal: layout.block.map_or(0, reciprocal),
+            middle: layout.code.middle(),
+        }
+    }
 }
 
 impl Weights {
     pub fn shape(&self) -> (usize, usize) {
         match self {
             Self::Bf16(matrix) => matrix.shape(),
-            Self::Quantised { shape, .. } => *shape,
+            Self::Narrow(narrow) => (narrow.count, narrow.layout.inputs),
         }
     }
 
-    pub fn format(&self) -> Option<Quantisation> {
-        match self {
-            Self::Bf16(_) => None,
-            Self::Quantised { format, .. } => Some(*format),
-        }
+    pub fn narrow(&self) -> Option<&NarrowWeights> {
+        let Self::Narrow(narrow) = self else { return None };
+        Some(narrow)
+    }
+
+    pub fn layout(&self) -> Option<Layout> {
+        self.narrow().map(|narrow| narrow.layout)
+    }
+
+    /// The bytes that a matmul reads.
+    pub fn bytes(&self) -> usize {
+        let (rows, inputs) = self.shape();
+        rows * self.layout().map_or(inputs * size_of::<u16>(), |layout| layout.row_bytes())
     }
 
     pub fn address(&self) -> Address {
         match self {
             Self::Bf16(matrix) => matrix.address(),
-            Self::Quantised { blocks, .. } => blocks.address(),
+            Self::Narrow(narrow) => narrow.words.address(),
         }
     }
 
-    pub fn table(&self) -> Result<&Matrix> {
-        let Self::Bf16(matrix) = self else { anyhow::bail!("a table is never quantised") };
-        Ok(matrix)
+    /// The address of the order of its inputs, which is null if it has none.
+    pub fn order_address(&self) -> Address {
+        self.narrow().and_then(|narrow| narrow.input_order.as_ref()).map_or(0, Buffer::address)
     }
 
-    /// Returns bf16 weights as they are, and dequantises others into `spare`.
-    pub fn as_bf16<'a>(&'a self, on: (&Gpu, Route), spare: &'a mut Matrix) -> Result<&'a Matrix> {
-        if let Self::Bf16(matrix) = self {
-            return Ok(matrix);
-        }
-        // SAFETY: there is one matrix.
-        unsafe { dequantize(on, &[self], None, spare) }.map(|()| &*spare)
+    /// Counts the zero rows that follow a head's, so that its logits have [`padded_vocabulary`] columns.
+    pub fn with_padding_rows(&self) -> Result<Self> {
+        Ok(match self {
+            Self::Bf16(matrix) => Self::Bf16(matrix.with_padding_rows()?),
+            Self::Narrow(narrow) => {
+                Self::Narrow(NarrowWeights { count: padded_vocabulary(narrow.count), ..narrow.clone() })
+            }
+        })
     }
 }
 
-/// Dequantises matrices of one shape end to end into `out`, leaving gaps for inactive experts.
-///
-/// # Safety
-///
-/// For more than one matrix, `active` must be given, and must describe these matrices.
-pub unsafe fn dequantize(
-    (gpu, route): (&Gpu, Route),
-    all: &[&Weights],
-    active: Option<ActiveExperts>,
-    out: &mut Matrix,
-) -> Result<()> {
-    let ((rows, inputs), format) = (all[0].shape(), all[0].format().context("the weights are wide already")?);
-    ensure!(
-        all.iter().all(|one| (one.shape(), one.format()) == ((rows, inputs), Some(format))),
-        "the matrices differ"
-    );
-    out.reshape(gpu, all.len() * rows, inputs)?;
-    if route == Route::Portable {
-        for (index, weights) in all.iter().enumerate() {
-            let Weights::Quantised { blocks, .. } = weights else { continue };
-            let bytes = blocks.read(gpu, 0..blocks.capacity())?;
-            let words = bytes.as_chunks().0.iter().copied().map(u16::from_le_bytes).collect();
-            out.write_rows(gpu, index * rows, &Quantised { format, inputs, words }.dequantize()?)?;
-        }
-        return Ok(());
-    }
-    let ActiveExperts { table, expert_blocks, max_blocks } =
-        active.unwrap_or(ActiveExperts { table: 0, expert_blocks: 0, max_blocks: 1 });
-    let chunks = rows * inputs / CHUNK;
-    let args = DequantizeArgs {
-        matrix: all[0].address(),
-        matrices: table,
-        expert_blocks,
-        out: out.address(),
-        chunks: chunks.try_into()?,
-        format: format as u32,
-    };
-    // SAFETY: each matrix has that many chunks in whole blocks, and `out` has room for all.
-    unsafe {
-        gpu.launch(
-            Kernel::new("dequantize_blocks", ROW_THREADS),
-            [chunks.div_ceil(ROW_THREADS as usize), max_blocks],
-            args,
-        )
+impl NarrowWeights {
+    /// Downloads `count` rows from `first` on, and dequantises them on the host.
+    pub fn read(&self, gpu: &Gpu, first: usize, count: usize) -> Result<Tensor> {
+        let (layout, length) = (self.layout, self.layout.row_words());
+        let order = self.input_order.as_ref().map(|order| order.read(gpu, 0..layout.inputs));
+        let words = self.words.read(gpu, first * length..(first + count) * length)?;
+        let rows = NarrowRows { layout, words, input_order: order.transpose()? };
+        let mut values = vec![0.0; count * layout.inputs];
+        Dequantized(&rows as &dyn NarrowMatrix).read_f32(0, &mut values)?;
+        Ok(Tensor::from_vec(values, (count, layout.inputs), &Device::Cpu)?)
     }
 }
 

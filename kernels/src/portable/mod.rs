@@ -15,8 +15,8 @@ use sampler::sample_token;
 
 use crate::routing::Routing;
 use crate::{
-    Activation, Attention, Backend, DeltaNetShape, Experts, GatedDeltaNet, HeadTransform, Heads, HostMatrix,
-    Norm, PAGE_TOKENS, Quantised, QueryScaling, Rope, Row, SampleRequest, SampledToken, Step,
+    Activation, Attention, Backend, DeltaNetShape, Dequantized, Experts, GatedDeltaNet, HeadTransform, Heads,
+    HostMatrix, NarrowMatrix, Norm, PAGE_TOKENS, QueryScaling, Rope, Row, SampleRequest, SampledToken, Step,
 };
 
 /// Weights are read this many rows at a time, so that converting them takes little memory.
@@ -142,12 +142,12 @@ impl Backend for Portable {
         self.matrix(gate_then_up)
     }
 
-    fn quantised_matrix(&self, weights: &Quantised) -> Result<Tensor> {
-        self.upload(&weights.dequantize()?)
+    fn narrow_matrix(&self, weights: &dyn NarrowMatrix) -> Result<Tensor> {
+        self.matrix(&Dequantized(weights))
     }
 
-    fn quantised_gated_matrix(&self, gate_then_up: &Quantised) -> Result<Tensor> {
-        self.quantised_matrix(gate_then_up)
+    fn narrow_gated_matrix(&self, gate_then_up: &dyn NarrowMatrix) -> Result<Tensor> {
+        self.narrow_matrix(gate_then_up)
     }
 
     fn vector(&self, values: &Tensor) -> Result<Tensor> {
@@ -204,8 +204,9 @@ impl Backend for Portable {
         Ok(())
     }
 
-    fn linear(&self, x: &Tensor, weights: &Tensor, out: &mut Tensor) -> Result<()> {
-        *out = matmul(x, weights)?;
+    fn linear_stacked(&self, x: &Tensor, parts: &[Tensor], out: &mut Tensor) -> Result<()> {
+        let products: Vec<_> = parts.iter().map(|weights| matmul(x, weights)).collect::<Result<_>>()?;
+        *out = Tensor::cat(&products, 1)?.contiguous()?;
         Ok(())
     }
 

@@ -74,6 +74,13 @@ inline unsigned __float_as_uint(float value) { return stand_in::bit_cast<unsigne
 inline int __float_as_int(float value) { return stand_in::bit_cast<int>(value); }
 inline float __uint_as_float(unsigned bits) { return stand_in::bit_cast<float>(bits); }
 inline float __int_as_float(int bits) { return stand_in::bit_cast<float>(bits); }
+// Each of the selector's low four nibbles picks one of the eight bytes of `low` and `high`.
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+    const uint64_t bytes = uint64_t{high} << 32 | low;
+    unsigned picked = 0;
+    for (unsigned i = 0; i < 4; ++i) picked |= unsigned(bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+    return picked;
+}
 inline float rsqrtf(float value) { return 1 / sqrtf(value); }
 
 namespace stand_in {

@@ -38,7 +38,8 @@ def check_bf16(gguf: Gguf) -> None:
     # The converter keeps norms and biases in f32.
     if set(weights) - {"bf16", "f32"} or weights["bf16"] <= weights["f32"]:
         found = ", ".join(f"{count:,} {name}" for name, count in weights.most_common()) or "no"
-        raise Refusal(f"{gguf.path} has {found} weights, but our engine computes in bf16; {CONVERT}")
+        remedy = f"give the same file as --model, or {CONVERT}"
+        raise Refusal(f"{gguf.path} has {found} weights, but our engine would have bf16; {remedy}")
 
 
 @dataclass

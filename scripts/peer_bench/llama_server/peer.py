@@ -18,12 +18,14 @@ class LlamaServer:
         self._server = server
         self._model = settings.model
         self._weights = gguf.read(server.gguf)
+        self._is_our_file = Path(settings.model).is_file() and server.gguf.samefile(settings.model)
         self._tuned = choose(settings.arrangements, ARRANGEMENTS, DEFAULT_ARRANGEMENTS)
         self._timings: list[tuple[float, tuple[str, ...]]] = []
         self.arrangements = [*self._tuned, REFERENCE_ORDER] if settings.reference_order else self._tuned
 
     def check(self) -> dict[str, object]:
-        gguf.check_bf16(self._weights)
+        if not self._is_our_file:
+            gguf.check_bf16(self._weights)
         if folder := checkpoint.locate(self._model):
             check_same_model(self._weights, folder)
         version = self._server.version()
@@ -42,7 +44,7 @@ class LlamaServer:
         # Recording downloads a model that was not in the cache when the server was checked.
         if model:
             check_same_model(self._weights, model)
-        else:
+        elif not self._is_our_file:
             say(f"Warning: {self._model} is not cached, so {self._server.gguf} is not checked against it.")
 
     def measure(self, arrangement: str, workload: Workload) -> PeerRun:

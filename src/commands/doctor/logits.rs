@@ -3,13 +3,12 @@
 use std::ops::Range;
 
 use anyhow::{Result, anyhow};
+use ibb_chat::read_tokenizer;
 use ibb_engine::devices::Machine;
 use ibb_engine::devices::free_memory;
 use ibb_engine::model::StoredModel;
-use ibb_files::input::{GENERATED_BYTES, read_text};
 use ibb_files::units::size_text;
 use ibb_hub::ModelFiles;
-use tokenizers::Tokenizer;
 
 use super::candle_model::CandleModel;
 use super::recorder::{Forced, Recorder};
@@ -29,9 +28,7 @@ pub(super) fn check(
     machine: &Machine,
     stages: &[Range<usize>],
 ) -> Result<Check> {
-    let tokenizer: Tokenizer = read_text(&files.required("tokenizer.json")?, GENERATED_BYTES)?
-        .parse()
-        .map_err(|error| anyhow!("{error}"))?;
+    let (tokenizer, _) = read_tokenizer(files)?;
     let mut tokens =
         tokenizer.encode_fast(TEXT, true).map_err(|error| anyhow!("{error}"))?.get_ids().to_vec();
     tokens.truncate(MAX_TOKENS);
@@ -42,6 +39,9 @@ pub(super) fn check(
 
     let skipped =
         |cause: String| Ok(Check::new("logits", Status::Skipped, format!("ours are finite, but {cause}")));
+    if files.gguf.is_some() || model.narrow_format().is_some() {
+        return skipped("candle-transformers is compared only on safetensors of plain floats".to_owned());
+    }
     let candle_model = match CandleModel::of(&files.config, tokens.len()) {
         Ok(candle_model) => candle_model,
         Err(cause) => return skipped(cause.to_string()),

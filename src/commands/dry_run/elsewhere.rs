@@ -46,9 +46,10 @@ struct Located {
 impl Located {
     fn new(files: ModelFiles, options: &ChatOptions) -> Result<Self> {
         let has_template = options.template.is_some()
+            || files.gguf.as_ref().is_some_and(|gguf| gguf.metadata["tokenizer.chat_template"].is_string())
             || ["chat_template.jinja", "chat_template.json"].into_iter().any(|file| files.has(file))
             || !files.optional_json("tokenizer_config.json")?["chat_template"].is_null();
-        Ok(Self { can_chat: has_template && files.has("tokenizer.json"), files })
+        Ok(Self { can_chat: has_template && (files.gguf.is_some() || files.has("tokenizer.json")), files })
     }
 
     /// The template says so on a starter case. Without one, only the flags can.

@@ -63,6 +63,17 @@ impl Released {
         Self { name, config, few_layers, format: "bf16" }
     }
 
+    /// The config with which random weights are made in the checkpoint's format.
+    pub fn stored_config(&self) -> Value {
+        let mut config = self.config.clone();
+        config["quantization_config"] = match self.format {
+            "gptq" => json!({"quant_method": "gptq", "bits": 4, "group_size": 128}),
+            "mxfp4" => json!({"quant_method": "mxfp4"}),
+            _ => Value::Null,
+        };
+        config
+    }
+
     pub fn with_few_layers(mut self) -> Self {
         self.config["num_hidden_layers"] = self.few_layers.into();
         self
@@ -108,11 +119,19 @@ pub fn timed() -> Vec<Released> {
         "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8,
         "moe_intermediate_size": 768, "norm_topk_prob": true, "vocab_size": 151_936, "rope_theta": 1e6,
     });
+    let gpt_oss = json!({
+        "model_type": "gpt_oss", "num_hidden_layers": 24, "hidden_size": 2880, "intermediate_size": 2880,
+        "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64, "num_local_experts": 32,
+        "num_experts_per_tok": 4, "sliding_window": 128, "vocab_size": 201_088,
+    });
+    let llama = llama(32, 4096, 14_336, [32, 8, 128], 128_256);
     vec![
-        Released::in_bf16("Llama 3.1 8B", 2, llama(32, 4096, 14_336, [32, 8, 128], 128_256)),
+        Released::in_bf16("Llama 3.1 8B", 2, llama.clone()),
         Released::in_bf16(JUDGE, 6, large_gemma4(60, 5376, 21_504, 32)),
         Released::in_bf16(MIXTURE, 2, qwen),
         Released::in_bf16("Gemma 4 26B-A4B", 6, gemma_with_experts),
+        Released { format: "gptq", ..Released::in_bf16("Llama 3.1 8B, GPTQ", 2, llama) },
+        Released { format: "mxfp4", ..Released::in_bf16("gpt-oss 20B, MXFP4", 2, gpt_oss) },
     ]
 }
 
@@ -123,18 +142,12 @@ pub fn untimed() -> Vec<Released> {
         "num_attention_heads": 24, "num_key_value_heads": 4, "head_dim": 256, "linear_num_key_heads": 16,
         "linear_num_value_heads": 48, "linear_key_head_dim": 128, "linear_value_head_dim": 128, "vocab_size": 248_320,
     });
-    let gpt_oss = json!({
-        "model_type": "gpt_oss", "num_hidden_layers": 24, "hidden_size": 2880, "intermediate_size": 2880,
-        "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64, "num_local_experts": 32,
-        "num_experts_per_tok": 4, "sliding_window": 128, "vocab_size": 201_088,
-    });
     let qwen = json!({
         "model_type": "qwen3", "num_hidden_layers": 36, "hidden_size": 4096, "intermediate_size": 12_288,
         "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151_936, "rope_theta": 1e6,
     });
     vec![
         Released::in_bf16("Qwen3.5 27B", 4, recurrent),
-        Released { format: "mxfp4", ..Released::in_bf16("gpt-oss 20B, MXFP4", 2, gpt_oss) },
         Released { format: "fp8", ..Released::in_bf16("Qwen3 8B, FP8", 2, qwen) },
     ]
 }

@@ -2,12 +2,12 @@
 
 use ibb_kernels::cuda::{Calls, Roofline, Shape};
 
-/// Weights, keys and values are in bf16.
+/// Keys and values are in bf16.
 const VALUE_BYTES: f64 = 2.0;
 
 fn flops(Calls { shape, calls, reads, .. }: &Calls) -> f64 {
     let multiplications = match *shape {
-        Shape::Products { rows, inputs, outputs } => rows * inputs * outputs,
+        Shape::Products { rows, inputs, outputs, .. } => rows * inputs * outputs,
         Shape::Experts { rows, hidden, width, top_k, .. } => rows * top_k * 3 * hidden * width,
         Shape::Attention { heads, .. } => {
             let sequences = reads.iter().flat_map(|reads| &reads.sequences);
@@ -20,15 +20,15 @@ fn flops(Calls { shape, calls, reads, .. }: &Calls) -> f64 {
 
 /// The weights that the calls read, or would read with `other_rows`. Tokens choose their experts evenly.
 fn weight_bytes(Calls { shape, calls, .. }: &Calls, other_rows: Option<f64>) -> f64 {
-    let values = match *shape {
-        Shape::Products { inputs, outputs, .. } => (inputs * outputs) as f64,
-        Shape::Experts { rows, hidden, width, count, top_k } => {
+    let bytes = match *shape {
+        Shape::Products { bytes, .. } => bytes as f64,
+        Shape::Experts { rows, count, top_k, bytes, .. } => {
             let unused = (1.0 - top_k as f64 / count as f64).powf(other_rows.unwrap_or(rows as f64));
-            (1.0 - unused) * (count * 3 * hidden * width) as f64
+            (1.0 - unused) * (count * bytes) as f64
         }
         _ => 0.0,
     };
-    values * *calls as f64 * VALUE_BYTES
+    bytes * *calls as f64
 }
 
 fn cache_bytes(Calls { shape, calls, reads, .. }: &Calls) -> f64 {
@@ -99,7 +99,7 @@ mod cuda_tests {
     #[test]
     fn small_batches_are_charged_for_reading_the_weights_again() {
         let step = vec![
-            twice(Shape::Products { rows: 4, inputs: 10, outputs: 25 }, None),
+            twice(Shape::Products { rows: 4, inputs: 10, outputs: 25, bytes: 500 }, None),
             twice(Shape::Sampling { rows: 4, width: 25 }, None),
         ];
         let bounds = |ceilings: Roofline| {
@@ -113,7 +113,8 @@ mod cuda_tests {
 
     #[test]
     fn experts_and_attention_count_what_their_rows_reach() {
-        let experts = twice(Shape::Experts { rows: 2, hidden: 10, width: 5, count: 8, top_k: 4 }, None);
+        let experts =
+            twice(Shape::Experts { rows: 2, hidden: 10, width: 5, count: 8, top_k: 4, bytes: 300 }, None);
         assert_eq!(flops(&experts), f64::from(2 * 2 * 2 * 4 * 150));
         assert_eq!([None, Some(1.0)].map(|rows| weight_bytes(&experts, rows)), [6.0 * 600.0, 4.0 * 600.0]);
         let shape =

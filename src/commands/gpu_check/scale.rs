@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use ibb_engine::model::Quantisation;
 use ibb_engine::model::{self, StoredModel};
-use ibb_kernels::Quantisation;
+use ibb_kernels::Layout;
 use ibb_kernels::cuda::Shapes;
 use serde_json::{Value, json};
 
@@ -43,6 +44,8 @@ pub struct Scale {
     /// The models whose logits are compared with the CPU's, which must be able to keep up.
     small: Vec<(&'static str, Value, Option<Quantisation>)>,
     pub small_prompt: usize,
+    /// The inputs and outputs of the matrices in which every narrow format is checked.
+    narrow_shape: (usize, usize),
     pub timed: Vec<Released>,
     untimed: Vec<Released>,
     /// The length of the prompt on which `transformers` is compared.
@@ -75,6 +78,7 @@ impl Scale {
                 ("gpt-oss, quantised", gpt_oss(256, 64, 4096), Some(Quantisation::Q4K)),
             ],
             small_prompt: 1500,
+            narrow_shape: (1312, 264),
             timed: models::timed(),
             untimed: models::untimed(),
             released_prompt: 3400,
@@ -85,7 +89,7 @@ impl Scale {
             step_rows: None,
             concurrency: None,
             warm_up: Length::Time(Duration::from_millis(700)),
-            timing: Length::Time(Duration::from_secs(6)),
+            timing: Length::Time(Duration::from_millis(4500)),
             ceiling_side: 8192,
             cpu: CpuScale {
                 most_threads: 16,
@@ -107,6 +111,7 @@ impl Scale {
                 ("gpt-oss, quantised", gpt_oss(64, 16, 300), Some(Quantisation::Q8_0)),
             ],
             small_prompt: 140,
+            narrow_shape: (32, 8),
             timed: models::timed().into_iter().map(Released::shrunk).collect(),
             untimed: models::untimed().into_iter().map(Released::shrunk).collect(),
             released_prompt: 140,
@@ -130,8 +135,12 @@ impl Scale {
             .collect()
     }
 
+    /// The small models' shapes, and a matrix in every narrow format.
     pub fn small_shapes(&self) -> Result<Shapes> {
-        model::shapes(&Vec::from_iter(self.small_models()?.iter().map(|(_, model)| model)))
+        let mut shapes = model::shapes(&Vec::from_iter(self.small_models()?.iter().map(|(_, model)| model)))?;
+        let (inputs, outputs) = self.narrow_shape;
+        shapes.narrow.extend(Layout::samples(inputs).map(|layout| (layout, outputs)));
+        Ok(shapes)
     }
 
     /// A sanitizer makes kernels many times slower, so it gets the tiny shapes. Each head size has an
@@ -144,7 +153,10 @@ impl Scale {
     }
 
     pub fn timed_models(&self) -> Result<Vec<(&'static str, StoredModel)>> {
-        self.timed.iter().map(|timed| Ok((timed.name, model::generate(&timed.config, None)?))).collect()
+        self.timed
+            .iter()
+            .map(|timed| Ok((timed.name, model::generate(&timed.stored_config(), None)?)))
+            .collect()
     }
 
     /// Describes the checkpoints that `scripts/gpu_check/reference.py` writes, with the tokens for each.

@@ -50,7 +50,9 @@ impl Transfer {
                 Vec::from_iter(adapters.iter().filter(|_| role == Role::Candidate).map(PathBuf::as_path));
             let files = models::locate(&self.suite.source, name, adapters.first().copied())?;
             model::describe(&files)?;
-            files.required("tokenizer.json")?;
+            if files.gguf.is_none() {
+                files.required("tokenizer.json")?;
+            }
             for adapter in each_or_none(&adapters) {
                 if let Err(cause) = self.check_chat(&files, adapter, role) {
                     log::warn!("{name} will need further flags to run: {cause:#}");
@@ -91,7 +93,7 @@ impl Transfer {
     pub fn bundle(&self, out: &Path) -> Result<Bundle> {
         BundleBuilder::check_target(out)?;
         let (Pulled { models, suite }, mut files) = (self.pull()?, program::files()?);
-        let base_dir = models[0].1.dir.clone();
+        let base_dir = models[0].1.path().to_owned();
         let (models, suite) = (pack_models(&models, &mut files)?, pack_suite(&suite, &mut files)?);
         files.insert("licences/NOTICE.md".to_owned(), Content::Bytes(notice(&models, &suite).into_bytes()));
         let run_files = self.run_files.pack(&base_dir, &models[0].path, &mut files)?;
@@ -111,7 +113,7 @@ fn each_or_none<T: Copy>(items: &[T]) -> impl Iterator<Item = Option<T>> {
 fn pack_models(models: &[(Role, ModelFiles)], files: &mut Files) -> Result<Vec<ModelEntry>> {
     let (mut entries, mut folders) = (Vec::new(), BTreeMap::<String, PathBuf>::new());
     for (role, model) in models {
-        let (path, real) = (format!("{MODELS}/{}", model.plain_name()), model.dir.canonicalize()?);
+        let (path, real) = (format!("{MODELS}/{}", model.plain_name()), model.path().canonicalize()?);
         let owner = folders.entry(path.clone()).or_insert_with(|| real.clone());
         ensure!(
             *owner == real,

@@ -5,6 +5,7 @@ pub mod generation;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use ibb_files::gguf::Gguf;
 use ibb_files::input::{WRITTEN_BYTES, optional_file, read_json, read_text};
 use ibb_files::{ModelFolder, Role};
 use indexmap::IndexMap;
@@ -13,6 +14,7 @@ use serde_json::Value;
 use crate::options::ChatOptions;
 use crate::template::Template;
 use crate::template::sandbox::Sandbox;
+use crate::tokenizer::gguf;
 
 const TOKENIZER: &str = "tokenizer.json";
 /// The vocabularies of the tokenizers that Python alone can load.
@@ -26,7 +28,8 @@ pub struct JsonFile {
 
 /// A model's folder or an adapter's.
 pub struct Folder {
-    dir: PathBuf,
+    /// A GGUF model has no folder, and its keys stand for the files.
+    dir: Option<PathBuf>,
     pub tokenizer_config: JsonFile,
     special_tokens_map: Value,
     pub generation_config: JsonFile,
@@ -58,21 +61,36 @@ impl JsonFile {
 impl Folder {
     fn read(dir: &Path) -> Result<Self> {
         Ok(Self {
-            dir: dir.to_owned(),
+            dir: Some(dir.to_owned()),
             tokenizer_config: JsonFile::read(dir, "tokenizer_config.json")?,
             special_tokens_map: JsonFile::read(dir, "special_tokens_map.json")?.value,
             generation_config: JsonFile::read(dir, "generation_config.json")?,
         })
     }
 
-    pub fn json(&self, file: &str) -> Result<JsonFile> {
-        JsonFile::read(&self.dir, file)
+    fn of_gguf(model: &Gguf) -> Self {
+        let file = |value: Value| JsonFile { path: model.path().to_owned(), value };
+        Self {
+            dir: None,
+            tokenizer_config: file(gguf::tokenizer_config(&model.metadata)),
+            special_tokens_map: Value::Null,
+            generation_config: file(gguf::generation_config(&model.metadata)),
+        }
+    }
+
+    fn file(&self, name: &str) -> Result<Option<PathBuf>> {
+        self.dir.as_ref().map_or(Ok(None), |dir| optional_file(dir, name))
+    }
+
+    /// Returns null if there is no such file.
+    pub fn json(&self, name: &str) -> Result<Value> {
+        self.file(name)?.map_or(Ok(Value::Null), |path| read_json(&path))
     }
 
     /// Of several templates, the one named `tool_use` is taken only for a model that is given tools.
     fn template_source(&self, with_tools: bool) -> Result<Option<String>> {
-        let default = optional_file(&self.dir, "chat_template.jinja")?;
-        let for_tools = optional_file(&self.dir, "additional_chat_templates/tool_use.jinja")?;
+        let default = self.file("chat_template.jinja")?;
+        let for_tools = self.file("additional_chat_templates/tool_use.jinja")?;
         if let Some(file) = for_tools.filter(|_| with_tools).or(default) {
             return read_text(&file, WRITTEN_BYTES).map(Some);
         }
@@ -87,7 +105,7 @@ impl Folder {
             return Ok(Some(source.to_owned()));
         }
         // Older multimodal checkpoints keep it with their processor.
-        Ok(self.json("chat_template.json")?.value["chat_template"].as_str().map(str::to_owned))
+        Ok(self.json("chat_template.json")?["chat_template"].as_str().map(str::to_owned))
     }
 
     /// The files that name special tokens, each overriding the one before. `transformers` reads the
@@ -109,8 +127,10 @@ impl Folder {
 
 impl ChatFiles {
     pub fn read(files: &ModelFolder, adapter: Option<&Path>) -> Result<Self> {
-        let adapter = adapter.filter(|adapter| *adapter != files.dir);
-        Ok(Self { base: Folder::read(&files.dir)?, adapter: adapter.map(Folder::read).transpose()? })
+        let adapter = adapter.filter(|adapter| *adapter != files.path());
+        let base =
+            files.gguf.as_ref().map_or_else(|| Folder::read(&files.dir), |gguf| Ok(Folder::of_gguf(gguf)))?;
+        Ok(Self { base, adapter: adapter.map(Folder::read).transpose()? })
     }
 
     /// Yields the base model's folder, and then the adapter's if there is one.
@@ -119,7 +139,7 @@ impl ChatFiles {
     }
 
     pub fn adapter_tokenizer(&self) -> Result<Option<PathBuf>> {
-        let Some(Folder { dir, .. }) = &self.adapter else { return Ok(None) };
+        let Some(Folder { dir: Some(dir), .. }) = &self.adapter else { return Ok(None) };
         let own = optional_file(dir, TOKENIZER)?;
         if own.is_none()
             && let Some(file) = SLOW_TOKENIZERS.into_iter().find(|file| dir.join(file).is_file())
@@ -188,7 +208,8 @@ impl ChatFiles {
                     from_adapter.push("chat template".to_owned());
                 }
                 let source = own.or(of_base).with_context(|| {
-                    format!("{} has no chat template in chat_template.jinja or tokenizer_config.json; use its instruction-tuned version, or give {flag}", files.name)
+                    let place = if files.gguf.is_some() { "its keys" } else { "chat_template.jinja or tokenizer_config.json" };
+                    format!("{} has no chat template in {place}; use its instruction-tuned version, or give {flag}", files.name)
                 })?;
                 (source, format!("give another template with {flag}"))
             }

@@ -1,6 +1,7 @@
 //! A model's tokenizer, with what `transformers` adds to it from the files beside it.
 
 pub mod class;
+pub mod gguf;
 
 use std::path::{Path, PathBuf};
 
@@ -56,9 +57,23 @@ fn are_alike(first: &Tokenizer, second: &Tokenizer) -> bool {
         && first.get_model() == second.get_model()
 }
 
+/// Reads the tokenizer as the model's `tokenizer.json` or GGUF file has it, and returns that file too.
+pub fn read_tokenizer(files: &ModelFolder) -> Result<(Tokenizer, PathBuf)> {
+    let Some(model) = &files.gguf else {
+        let file = files.required("tokenizer.json")?;
+        return Ok((parse(&file)?, file));
+    };
+    let tokenizer = gguf::tokenizer(&model.metadata).with_context(|| {
+        format!(
+            "the tokenizer in {} cannot be used; use the model's safetensors checkpoint",
+            model.path().display()
+        )
+    })?;
+    Ok((tokenizer, model.path().to_owned()))
+}
+
 pub fn load(files: &ModelFolder, folders: &ChatFiles) -> Result<(Tokenizer, TokenizerOrigin)> {
-    let mut file = files.required("tokenizer.json")?;
-    let mut tokenizer = parse(&file)?;
+    let (mut tokenizer, mut file) = read_tokenizer(files)?;
     let mut from_adapter = false;
     if let Some(own_file) = folders.adapter_tokenizer()? {
         let own = parse(&own_file)?;
@@ -111,7 +126,7 @@ fn add_tokens(
                 })?);
             }
         } else {
-            let older = folder.json("added_tokens.json")?.value;
+            let older = folder.json("added_tokens.json")?;
             let new = older
                 .as_object()
                 .into_iter()

@@ -35,10 +35,8 @@ pub struct Efficiency {
     recurrence: f64,
     /// The share of the peak bandwidth.
     bandwidth: f64,
-    /// The FLOPs that dequantising one weight is worth.
-    dequantising_flops: f64,
-    /// The further bytes that dequantising one weight moves.
-    dequantising_bytes: f64,
+    /// The FLOPs that unpacking one narrow weight is worth.
+    unpacking_flops: f64,
     /// The seconds that any step takes, for scheduling and sampling.
     step_overhead: f64,
     /// The seconds that each layer adds to that, in operations too short to reach a ceiling.
@@ -55,8 +53,7 @@ impl Efficiency {
         attention: 0.58,
         recurrence: 0.25,
         bandwidth: 0.8,
-        dequantising_flops: 14.0,
-        dequantising_bytes: 0.0,
+        unpacking_flops: 6.0,
         step_overhead: 100e-6,
         layer_overhead: 20e-6,
         handover_bandwidth: 2e9,
@@ -69,9 +66,8 @@ impl Efficiency {
         attention: 0.28,
         recurrence: 0.01,
         bandwidth: 0.86,
-        dequantising_flops: 0.0,
-        // A quantised matrix is written out in bf16, and read again.
-        dequantising_bytes: 4.0,
+        // Six instructions of the ordinary cores take as long as this many FLOPs of the tensor cores.
+        unpacking_flops: 120.0,
         step_overhead: 500e-6,
         layer_overhead: 55e-6,
         handover_bandwidth: 10e9,
@@ -101,9 +97,9 @@ impl<'a> StepTimer<'a> {
             Kernel::Attention => efficiency.attention,
             Kernel::Recurrence => efficiency.recurrence,
         };
-        let compute = (flops + quantised * efficiency.dequantising_flops) / (share * ceilings.flops);
-        let memory =
-            (bytes + quantised * efficiency.dequantising_bytes) / (efficiency.bandwidth * ceilings.bandwidth);
+        let compute =
+            (flops / share + quantised * efficiency.unpacking_flops / efficiency.matmul) / ceilings.flops;
+        let memory = bytes / (efficiency.bandwidth * ceilings.bandwidth);
         // The two overlap only in part, so a kernel is furthest from both ceilings where they meet.
         compute.hypot(memory)
     }

@@ -109,7 +109,7 @@ pub struct Replica {
 
 /// GPUs first test their kernels at the shapes of `models`.
 fn open_devices(choice: &DeviceChoice, threads: usize, models: &[&StoredModel]) -> Result<Devices> {
-    choice.check(models.iter().any(|model| model.spec.quantisation.is_some()))?;
+    choice.check()?;
     let ordinals = match &choice.list {
         DeviceList::Cpus(count) => return cpu::open(*count, threads, choice.portable),
         DeviceList::Gpus(ordinals) => ordinals.clone(),
@@ -132,6 +132,11 @@ impl Machine {
 
     pub fn backend_name(&self) -> String {
         self.devices.backend_name.clone()
+    }
+
+    /// Narrow weights have other kernels than the same values in bf16, and so other bits.
+    pub fn backend_name_for(&self, model: &StoredModel) -> String {
+        self.backend_name() + model.narrow_format().map_or("", |_| " with narrow weights")
     }
 
     /// The devices of each copy of the weights.

@@ -38,12 +38,8 @@ pub struct DeviceProfile {
 }
 
 impl DeviceChoice {
-    pub(super) fn check(&self, is_quantised: bool) -> Result<()> {
+    pub(super) fn check(&self) -> Result<()> {
         ensure!(!(self.exact && self.portable), "--backend portable cannot be --exact; drop one of them");
-        ensure!(
-            !(self.portable && is_quantised),
-            "--backend portable has no quantised products; drop it or --quantize"
-        );
         Ok(())
     }
 }
@@ -52,7 +48,7 @@ impl DeviceProfile {
     /// The activations of a full step, unless the reserve covers them.
     pub(super) fn activation_bytes(&self, spec: &ModelSpec, has_head: bool) -> usize {
         let logits = usize::from(has_head) * self.max_conversations * spec.vocabulary * size_of::<f32>();
-        let activations = self.step_rows * spec.row_bytes() + spec.dequantized_bytes() + logits;
+        let activations = self.step_rows * spec.row_bytes() + logits;
         if self.counts_activations { activations } else { 0 }
     }
 }
@@ -60,7 +56,8 @@ impl DeviceProfile {
 pub const GPU_PROFILE: DeviceProfile = DeviceProfile {
     step_rows: 2048,
     max_conversations: 512,
-    // The reserve is for cuBLAS, and for kernels that the driver loads on first use.
+    // The reserve is for cuBLAS, for kernels that the driver loads on first use, and for the slice of a narrow
+    // matrix that is unpacked for cuBLAS.
     reserve_bytes: 768 << 20,
     counts_activations: true,
     cache_share: 0.95,

@@ -128,11 +128,16 @@ impl Placer {
         demand: Demand,
         other_phase: Option<Demand>,
     ) -> Result<Allocation> {
-        self.resources.devices.check(cost.spec.quantisation.is_some())?;
+        self.resources.devices.check()?;
+        // A backend that holds its weights in f32 keeps none narrow.
+        let (weight_bytes, layer_bytes) = match self.profile.size_factor {
+            1 => (cost.weight_bytes, &cost.layer_bytes),
+            _ => (cost.plain_bytes.0, &cost.plain_bytes.1),
+        };
         let planner = MemoryPlanner {
             spec: &cost.spec,
-            weight_bytes: cost.weight_bytes,
-            layer_bytes: &cost.layer_bytes,
+            weight_bytes,
+            layer_bytes,
             workload,
             profile: self.profile,
             free_bytes: self.free_bytes.iter().copied().min().context("there is no device")?,

@@ -2,11 +2,14 @@
 //! and recurrence count, and only where the result is used.
 
 use std::ops::{Add, Mul};
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use ibb_files::gguf::Gguf;
 use ibb_kernels::PAGE_TOKENS;
 
 use super::config::spec::{Layer, Mixer, ModelSpec};
+use super::weights::stats::Tally;
 use super::weights::stored_model::StoredModel;
 use crate::kv_cache::budget::{PoolCost, PoolKind};
 
@@ -42,7 +45,7 @@ pub struct Work {
     pub flops: f64,
     /// The bytes that are read from memory.
     pub bytes: f64,
-    /// The weights that must be dequantised.
+    /// The narrow weights, which must be unpacked.
     pub quantised: f64,
 }
 
@@ -70,8 +73,11 @@ pub struct Cost {
     pub spec: ModelSpec,
     /// The bytes that the loaded weights take.
     pub weight_bytes: usize,
-    /// See [`StoredModel::layer_bytes`].
+    /// The bytes of each layer of a model that is split. The first layer includes the embedding, and the last the
+    /// head.
     pub layer_bytes: Vec<usize>,
+    /// The same two if every weight were in bf16.
+    pub plain_bytes: (usize, Vec<usize>),
     pub pools: Vec<PoolCost>,
     /// Each layer's share of a sampled row's matmuls. The last layer includes the head.
     pub layer_shares: Vec<f64>,
@@ -106,7 +112,16 @@ fn bf16_matrix(inputs: usize, outputs: usize) -> Work {
     Work { flops: 2.0, bytes: VALUE_BYTES as f64, quantised: 0.0 } * inputs as f64 * outputs as f64
 }
 
-/// A layer's matrices.
+impl Work {
+    /// The same matmuls in the formats of `tally`, on average.
+    fn stored_as(self, tally: Option<Tally>) -> Self {
+        let Some(Tally { weights: all @ 1.., narrow_weights, bytes }) = tally else { return self };
+        let share = self.flops / 2.0 / all as f64;
+        Self { bytes: share * bytes as f64, quantised: share * narrow_weights as f64, ..self }
+    }
+}
+
+/// A layer's matrices, in bf16.
 struct LayerMatrices {
     keys_and_values: Work,
     experts: Work,
@@ -116,24 +131,17 @@ struct LayerMatrices {
 impl LayerMatrices {
     fn of(spec: &ModelSpec, layer: &Layer) -> Self {
         let hidden = spec.hidden;
-        let matrix = |inputs: usize, outputs: usize| match spec.matrix_input(inputs) {
-            (_, None) => bf16_matrix(inputs, outputs),
-            (_, Some(format)) => {
-                let weights = inputs as f64;
-                Work { flops: 2.0 * weights, bytes: format.bytes(inputs) as f64, quantised: weights }
-                    * outputs as f64
-            }
-        };
         // A branch projects the residual `projections` times to its width, and once back.
-        let branch =
-            |width: usize, projections: usize| matrix(hidden, projections * width) + matrix(width, hidden);
+        let branch = |width: usize, projections: usize| {
+            bf16_matrix(hidden, projections * width) + bf16_matrix(width, hidden)
+        };
         let (keys_and_values, mixer) = match &layer.mixer {
             Mixer::Attention(attention) => {
                 let stored = if layer.kv_source_layer().is_none() { attention.heads.key_width() } else { 0 };
                 let projections = 1 + usize::from(spec.attention.gated);
-                (matrix(hidden, 2 * stored), branch(attention.heads.query_width(), projections))
+                (bf16_matrix(hidden, 2 * stored), branch(attention.heads.query_width(), projections))
             }
-            Mixer::Delta(shape) => (matrix(hidden, shape.row_width()), branch(shape.value_width(), 1)),
+            Mixer::Delta(shape) => (bf16_matrix(hidden, shape.row_width()), branch(shape.value_width(), 1)),
         };
         let others = [
             layer.mlp.map(|mlp| branch(mlp.width, 2) + bf16_matrix(hidden, mlp.gate.iter().len())),
@@ -164,12 +172,31 @@ fn pool_work(layer: &Layer) -> Work {
 
 impl Cost {
     pub fn new(stored: &StoredModel) -> Result<Self> {
-        let cost = Self::of_spec(stored.spec.clone())?;
-        Ok(Self { weight_bytes: stored.weight_bytes, layer_bytes: stored.layer_bytes.clone(), ..cost })
+        let layers = || stored.layers.iter().map(|layer| layer.all);
+        Ok(Self {
+            weight_bytes: stored.weight_bytes,
+            layer_bytes: layers().map(|layer| layer.bytes).collect(),
+            plain_bytes: (stored.whole.plain_bytes(), layers().map(Tally::plain_bytes).collect()),
+            ..Self::count(stored.spec.clone(), Some(stored))?
+        })
     }
 
-    /// Needs no checkpoint. The sizes leave out norms and biases, so a checkpoint's are slightly larger.
+    /// Needs no checkpoint, and takes a quantised one to be as its config says.
     pub fn of_spec(spec: ModelSpec) -> Result<Self> {
+        Self::of_outline(spec, None)
+    }
+
+    pub(super) fn of_outline(spec: ModelSpec, gguf: Option<&Arc<Gguf>>) -> Result<Self> {
+        // This also refuses sizes whose sums would overflow.
+        let plain = Self::count(spec, None)?;
+        if gguf.is_none() && plain.spec.scheme.is_none() && plain.spec.quantisation.is_none() {
+            return Ok(plain);
+        }
+        Self::new(&StoredModel::outline(plain.spec, gguf)?)
+    }
+
+    /// Without `formats` every matrix is in bf16. The sizes leave out norms and biases.
+    fn count(spec: ModelSpec, formats: Option<&StoredModel>) -> Result<Self> {
         let pools = spec.pools();
         let last_storing = spec.layers.iter().rposition(|layer| layer.kv_source_layer().is_none());
         let first_sampled_only =
@@ -183,6 +210,10 @@ impl Cost {
         let mut flops = Vec::new();
         for (index, layer) in spec.layers.iter().enumerate() {
             let LayerMatrices { keys_and_values, experts, rest } = LayerMatrices::of(&spec, layer);
+            let sizes = formats.map(|stored| &stored.layers[index]);
+            let [keys_and_values, rest] =
+                [keys_and_values, rest].map(|work| work.stored_as(sizes.map(|sizes| sizes.dense)));
+            let experts = experts.stored_as(sizes.map(|sizes| sizes.experts));
             every_row.matrices = every_row.matrices + keys_and_values;
             let part = if index < first_sampled_only { &mut every_row } else { &mut sampled_only };
             part.matrices = part.matrices + rest;
@@ -194,7 +225,7 @@ impl Cost {
             flops.push((keys_and_values + experts * routed_share + rest).flops);
         }
 
-        let head = bf16_matrix(spec.hidden, spec.vocabulary);
+        let head = bf16_matrix(spec.hidden, spec.vocabulary).stored_as(formats.map(|stored| stored.head));
         let layer_inputs = spec.per_layer_input.unwrap_or(0) * spec.layers.len();
         let input_projection = bf16_matrix(spec.hidden, layer_inputs);
         every_row.matrices = every_row.matrices + input_projection;
@@ -206,10 +237,12 @@ impl Cost {
         let weight_bytes = bytes.iter().sum::<f64>() - if spec.tied_head { head.bytes } else { 0.0 };
         ensure!(weight_bytes < MAX_WEIGHT_BYTES, "its sizes come to more than 256 TiB of weights");
         let all_flops: f64 = flops.iter().sum();
+        let layer_bytes = Vec::from_iter(bytes.into_iter().map(|bytes| bytes as usize));
         Ok(Self {
             spec,
             weight_bytes: weight_bytes as usize,
-            layer_bytes: bytes.into_iter().map(|bytes| bytes as usize).collect(),
+            plain_bytes: (weight_bytes as usize, layer_bytes.clone()),
+            layer_bytes,
             pools,
             layer_shares: flops.into_iter().map(|flops| flops / all_flops).collect(),
             every_row,

@@ -11,17 +11,21 @@ mod shapes;
 mod tests;
 mod weights;
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result};
 pub use config::families::FAMILIES;
 pub use config::families::describe as describe_config;
+use config::reader::Config;
+use config::scheme::Scheme;
 pub use config::spec::{Layer, ModelSpec};
 pub use cost::{Cost, Kernel, PoolReads, StepShape, Work};
 pub use forward::decoder::Decoder;
 pub use forward::pipeline::Pipeline;
 use ibb_files::ModelFolder;
-use ibb_kernels::Quantisation;
 #[cfg(feature = "cuda")]
 pub use shapes::shapes;
+pub use weights::formats::quantisation::Quantisation;
 pub use weights::lora::{Adapter, CONFIG as ADAPTER_CONFIG};
 #[cfg(feature = "cuda")]
 pub use weights::random::generate;
@@ -30,14 +34,34 @@ pub use weights::stored_model::StoredModel;
 /// Changes whenever equal inputs may give other bits, so that a resumed run never mixes them.
 pub const ARITHMETIC_VERSION: u32 = 2;
 
+fn read_spec(files: &ModelFolder) -> Result<ModelSpec> {
+    if let Some(gguf) = &files.gguf {
+        let spec = describe_config(&config::gguf::config(gguf)?)?;
+        return weights::gguf::check_types(gguf).map(|()| spec);
+    }
+    let mut spec = describe_config(&files.config)?;
+    if spec.scheme.is_none() {
+        let beside = files.optional_json(ModelFolder::QUANT_CONFIG)?;
+        let scheme = Config(&beside).section("quantization").map(Scheme::read).transpose();
+        spec.scheme = scheme.context(ModelFolder::QUANT_CONFIG)?.map(Arc::new);
+    }
+    Ok(spec)
+}
+
 /// Reads the config alone, so that a model is refused before its weights are downloaded.
 pub fn describe(files: &ModelFolder) -> Result<ModelSpec> {
-    config::families::describe(&files.config).with_context(|| {
+    read_spec(files).with_context(|| {
         format!(
             "{} describes a model that cannot be run; choose another (see docs/models.md)",
             files.config_path().display()
         )
     })
+}
+
+/// Counts a model's sizes without its weights.
+pub fn cost_from_config(files: &ModelFolder, quantisation: Option<Quantisation>) -> Result<Cost> {
+    Cost::of_outline(ModelSpec { quantisation, ..describe(files)? }, files.gguf.as_ref())
+        .with_context(|| format!("{} cannot be right; correct its sizes", files.config_path().display()))
 }
 
 /// Checks the folder's weights against its config, without reading them.
@@ -46,7 +70,12 @@ pub fn open(
     adapter: Option<Adapter>,
     quantisation: Option<Quantisation>,
 ) -> Result<StoredModel> {
-    StoredModel::open(ModelSpec { quantisation, ..describe(files)? }, &files.weights()?, adapter).with_context(|| {
+    let spec = ModelSpec { quantisation, ..describe(files)? };
+    let opened = match &files.gguf {
+        Some(gguf) => StoredModel::open_gguf(spec, gguf, adapter),
+        None => StoredModel::open(spec, &files.weights()?, adapter),
+    };
+    opened.with_context(|| {
         format!(
             "the weights of {} cannot be used; check that the model's files are whole and belong together",
             files.name

@@ -19,18 +19,17 @@ fn note<T: PartialEq>(list: &mut Vec<T>, shapes: impl IntoIterator<Item = T>) {
 pub fn shapes(models: &[&StoredModel]) -> Result<Shapes> {
     let mut shapes = Shapes::default();
     for StoredModel { spec: model, tensors, .. } in models {
-        let ModelSpec { hidden, vocabulary, activation, quantisation, ref layers, .. } = *model;
-        let matmuls = WeightStats::of(model, 0..layers.len(), &**tensors)?.matmuls;
-        note(
-            &mut shapes.matmuls,
-            matmuls
-                .iter()
-                .map(|&((inputs, _), outputs)| (inputs, outputs))
-                .chain([(hidden, padded_vocabulary(vocabulary))]),
-        );
-        let expert_inputs = layers.iter().filter_map(|layer| Some(model.matrix_input(layer.experts?.width)));
-        let inputs_of_all = matmuls.iter().map(|(matrix_input, _)| *matrix_input).chain(expert_inputs);
-        note(&mut shapes.quantised, inputs_of_all.filter_map(|(inputs, format)| Some((inputs, format?))));
+        let ModelSpec { hidden, vocabulary, activation, ref layers, .. } = *model;
+        let WeightStats { matmuls, expert_layouts, .. } =
+            WeightStats::of(model, 0..layers.len(), &**tensors)?;
+        for (inputs, outputs, layout) in
+            matmuls.into_iter().chain([(hidden, padded_vocabulary(vocabulary), None)])
+        {
+            match layout {
+                None => note(&mut shapes.matmuls, [(inputs, outputs)]),
+                Some(layout) => note(&mut shapes.narrow, [(layout, outputs)]),
+            }
+        }
         note(
             &mut shapes.norms,
             [(hidden, hidden)]
@@ -50,17 +49,23 @@ pub fn shapes(models: &[&StoredModel]) -> Result<Shapes> {
                     note(&mut shapes.gates, [(shape.value_width(), Activation::Silu)]);
                 }
             }
-            let moe = |Moe { count, top_k, width, kind }: Moe| MoeShape {
+            let moe = |Moe { count, top_k, width, kind }: Moe, layouts| MoeShape {
                 hidden,
                 width,
                 count,
                 top_k,
                 has_correction_bias: matches!(kind, MoeKind::Sigmoid { .. }),
                 has_biases: kind == MoeKind::Biased,
-                quantisation,
+                layouts,
                 activation,
             };
-            note(&mut shapes.moes, layer.experts.map(moe));
+            note(
+                &mut shapes.moes,
+                layer
+                    .experts
+                    .into_iter()
+                    .flat_map(|experts| expert_layouts.iter().map(move |&layouts| moe(experts, layouts))),
+            );
             note(&mut shapes.gates, layer.mlp.map(|mlp| (mlp.width, activation)));
         }
     }

@@ -1,18 +1,17 @@
-//! The checks of dense matmuls, dequantisation and MoE.
+//! The checks of dense matmuls, narrow weights and MoE.
 
 use std::ops::Range;
 
 use anyhow::Result;
 use candle_core::{Device, Tensor};
-use half::bf16;
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
 
 use super::probe::Probe;
 use super::shapes::MoeShape;
-use super::tensors::{ROWS, ensure_close, part, random, random_weights};
-use crate::cuda::context::Cuda;
-use crate::cuda::matrix::{CHUNK, Matrix};
-use crate::cuda::routes::Operation;
-use crate::{Backend, Experts, HostWeights, Quantisation, Quantised};
+use super::tensors::{ROWS, part, random, random_weights};
+use crate::cuda::matrix::CHUNK;
+use crate::{Batch, Experts, HostWeights, Layout, NarrowRows, Row};
 
 /// A matrix has this many distinct rows: whole chunks, but no multiple of any tile.
 const PERIOD: usize = 31 * CHUNK;
@@ -38,25 +37,60 @@ pub fn dense<B: Probe>(
     })
 }
 
-pub fn dequantize(cuda: &Cuda, (inputs, format): (usize, Quantisation)) -> Result<()> {
-    let weights = Quantised::new(&random_weights(1, 37, inputs)?, format)?;
-    let on_device = cuda.quantised_matrix(&weights)?;
-    let mut spare = Matrix::default();
-    let dequantized = on_device.as_bf16((&cuda.gpu, cuda.routes.of(Operation::Dequantize)), &mut spare)?;
-    ensure_close(&dequantized.read(&cuda.gpu, 0)?, &weights.dequantize()?, f32::from(bf16::EPSILON))
+fn random_narrow(seed: usize, layout: Layout, rows: usize, is_reordered: bool) -> NarrowRows {
+    NarrowRows::random(layout, rows, is_reordered, &mut ChaCha8Rng::seed_from_u64(seed as u64))
+}
+
+/// Looks up rows of a narrow matrix, and multiplies by it with and without an order of its inputs.
+pub fn narrow<B: Probe>(
+    backend: &B,
+    (layout, outputs): (Layout, usize),
+    _large_offsets: bool,
+) -> Result<impl Fn(&Range<usize>) -> Result<Vec<Tensor>>> {
+    let x = random(1, ROWS, layout.inputs)?;
+    let block = random_narrow(2, layout, outputs.min(PERIOD), false);
+    let distinct = outputs.min(PERIOD);
+    let whole = backend.repeated_narrow(&block, outputs)?;
+    let parts = [backend.narrow_matrix(&random_narrow(3, layout, 21, true))?, backend.narrow_matrix(&block)?];
+    Ok(move |rows: &Range<usize>| {
+        let x = backend.operand_of(&part(&x, rows)?)?;
+        let (mut sum, mut stacked, mut looked_up) = (backend.empty()?, backend.empty()?, backend.empty()?);
+        backend.linear(&x, &whole, &mut sum)?;
+        backend.linear_add(&x, &whole, 0.6, &mut sum)?;
+        backend.linear_stacked(&x, &parts, &mut stacked)?;
+        let tokens =
+            rows.clone().map(|row| Row { token: (row * 7 % distinct) as u32, position: 0, table: 0 });
+        let (batch, mut plan) = (Batch { rows: tokens.collect(), ..Batch::default() }, B::Plan::default());
+        backend.embed(&whole, &backend.begin(&batch, &[], &mut plan)?, 1.5, &mut looked_up)?;
+        let mut results =
+            vec![backend.download(&sum)?, backend.download(&stacked)?, backend.download(&looked_up)?];
+        if outputs.is_multiple_of(CHUNK) {
+            results.push(backend.operand_values(&backend.linear_to_operand(&x, &whole)?)?);
+        }
+        Ok(results)
+    })
 }
 
 pub fn experts<B: Probe>(
     backend: &B,
-    MoeShape { hidden, width, count, top_k, has_correction_bias, has_biases, quantisation, activation }: MoeShape,
+    MoeShape { hidden, width, count, top_k, has_correction_bias, has_biases, layouts, activation }: MoeShape,
     _large_offsets: bool,
 ) -> Result<impl Fn(&Range<usize>) -> Result<Vec<Tensor>>> {
-    let weights = |seed: usize, outputs: usize, inputs: usize| {
-        let format = quantisation.and_then(|format| format.for_rows_of(inputs));
-        HostWeights::new(Box::new(random_weights(seed as u64, outputs, inputs)?), format)
+    let weights = |seed: usize, outputs: usize, inputs: usize, layout: Option<Layout>| {
+        anyhow::Ok(match layout {
+            // Some experts have an order of their inputs, and some have none.
+            Some(layout) => {
+                HostWeights::Narrow(Box::new(random_narrow(seed, layout, outputs, seed % 2 == 1)))
+            }
+            None => HostWeights::Bf16(Box::new(random_weights(seed as u64, outputs, inputs)?)),
+        })
     };
-    let distinct =
-        |seed: usize| Ok([weights(10 + seed, 2 * width, hidden)?, weights(20 + seed, hidden, width)?]);
+    let distinct = |seed: usize| {
+        Ok([
+            weights(10 + seed, 2 * width, hidden, layouts[0])?,
+            weights(20 + seed, hidden, width, layouts[1])?,
+        ])
+    };
     let (gate_up, down) = backend.expert_matrices(DISTINCT_EXPERTS, &distinct)?;
     let (gate_up, down) = gate_up.into_iter().zip(down).cycle().take(count).unzip();
     let scales = (0..count).map(|expert| 0.5 + (expert % 7) as f32 / 4.0).collect();

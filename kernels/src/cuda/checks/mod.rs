@@ -1,6 +1,7 @@
 //! Compares one operation on a device with `Portable` on the host, at given shapes.
 //!
-//! A check uses no other operation of the device, so a fault is blamed on the right kernel.
+//! A check uses no other operation of the device, so a fault is blamed on the right kernel. Only narrow
+//! weights also use the bf16 matmul, which is checked before them.
 
 mod attention;
 mod gated_delta_net;
@@ -82,11 +83,7 @@ impl Cuda {
             Operation::GatedDeltaNet => {
                 at_each!(&shapes.deltas, gated_delta_net::gated_delta_net, 10.0 * IN_F32, &[])
             }
-            Operation::Dequantize => {
-                for &shape in &shapes.quantised {
-                    matmul::dequantize(self, shape).with_context(|| format!("at {shape:?}"))?;
-                }
-            }
+            Operation::Dequantize => at_each!(&shapes.narrow, matmul::narrow, ROUNDED, &PARTS),
             Operation::Moe => at_each!(&shapes.moes, matmul::experts, 2.0 * ROUNDED, &PARTS),
             Operation::Sampling => {
                 for &vocabulary in &shapes.vocabularies {

@@ -7,7 +7,7 @@ use crate::cuda::context::Cuda;
 use crate::cuda::matmul::Target;
 use crate::cuda::matrix::{CHUNK, Matrix, Operand};
 use crate::cuda::weights::Weights;
-use crate::{Activation, Backend, Portable};
+use crate::{Activation, Backend, NarrowRows, Portable, Repeated};
 
 pub trait Probe: Backend<Matrix: Clone, GatedMatrix: Clone> {
     fn operand_of(&self, values: &Tensor) -> Result<Self::Operand>;
@@ -15,6 +15,7 @@ pub trait Probe: Backend<Matrix: Clone, GatedMatrix: Clone> {
     fn operand_values(&self, x: &Self::Operand) -> Result<Tensor>;
     /// Makes a matrix of `count` rows that repeat `block`. The reference keeps the block alone, to save time.
     fn repeated_matrix(&self, block: &Tensor, count: usize) -> Result<Self::Matrix>;
+    fn repeated_narrow(&self, block: &NarrowRows, count: usize) -> Result<Self::Matrix>;
     /// Makes a matrix of `values` after `first` rows of zeros.
     fn matrix_from(&self, first: usize, values: &Tensor) -> Result<Self::Matrix>;
     fn cache_from(&self, first: usize, values: &Tensor) -> Result<Self::Cache>;
@@ -58,6 +59,10 @@ impl Probe for Cuda {
         Ok(Weights::Bf16(matrix))
     }
 
+    fn repeated_narrow(&self, block: &NarrowRows, count: usize) -> Result<Weights> {
+        self.narrow_matrix(&Repeated { block, first: 0, count })
+    }
+
     fn matrix_from(&self, first: usize, values: &Tensor) -> Result<Weights> {
         self.cache_from(first, values).map(Weights::Bf16)
     }
@@ -73,7 +78,7 @@ impl Probe for Cuda {
 
     fn linear_to_operand(&self, x: &Operand, weights: &Weights) -> Result<Operand> {
         let mut out = Operand::default();
-        self.matmul(x, weights, Target::Operand(&mut out)).map(|()| out)
+        self.matmul(x, std::slice::from_ref(weights), Target::Operand(&mut out)).map(|()| out)
     }
 
     fn act_and_mul_halves_of(
@@ -98,6 +103,10 @@ impl Probe for Portable {
 
     fn repeated_matrix(&self, block: &Tensor, _: usize) -> Result<Tensor> {
         self.matrix(block)
+    }
+
+    fn repeated_narrow(&self, block: &NarrowRows, _: usize) -> Result<Tensor> {
+        self.narrow_matrix(block)
     }
 
     fn matrix_from(&self, first: usize, values: &Tensor) -> Result<Tensor> {

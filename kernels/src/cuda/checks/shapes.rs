@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Activation, DeltaNetShape, Heads, Quantisation};
+use crate::{Activation, DeltaNetShape, Heads, Layout};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MoeShape {
@@ -12,7 +12,8 @@ pub struct MoeShape {
     pub top_k: usize,
     pub has_correction_bias: bool,
     pub has_biases: bool,
-    pub quantisation: Option<Quantisation>,
+    /// The layouts of the gate and up projections, and of the down projections, unless they are bf16.
+    pub layouts: [Option<Layout>; 2],
     pub activation: Activation,
 }
 
@@ -28,8 +29,8 @@ pub struct Shapes {
     pub attentions: Vec<(Heads, Option<usize>)>,
     pub deltas: Vec<DeltaNetShape>,
     pub moes: Vec<MoeShape>,
-    /// The inputs and the format of each quantised matrix.
-    pub quantised: Vec<(usize, Quantisation)>,
+    /// The layout and the outputs of each narrow matrix.
+    pub narrow: Vec<(Layout, usize)>,
     pub vocabularies: Vec<usize>,
     /// Whether to put the data of embeddings, caches and states past their 2^32nd value, in up to 16 GiB.
     /// candle's kernels index in 32 bits and cannot pass that test.

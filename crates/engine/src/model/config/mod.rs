@@ -1,6 +1,8 @@
-//! Turns a model's `config.json` into a `ModelSpec`.
+//! Turns a model's `config.json`, or a GGUF file's keys, into a `ModelSpec`.
 
 pub mod families;
+pub mod gguf;
 pub mod reader;
-mod rope;
+pub mod rope;
+pub mod scheme;
 pub mod spec;

@@ -1,10 +1,14 @@
 //! What the one decoder needs to know about a model, layer by layer.
 
-use ibb_kernels::{Activation, DeltaNetShape, Heads, PAGE_TOKENS, Quantisation, QueryScaling};
+use std::sync::Arc;
 
+use ibb_kernels::{Activation, DeltaNetShape, Heads, PAGE_TOKENS, QueryScaling};
+
+use super::scheme::Scheme;
 use crate::kv_cache::budget::{PoolCost, PoolKind};
+use crate::model::Quantisation;
 
-/// Keys, values and matrices are stored in bf16.
+/// Keys and values are stored in bf16.
 const STORED_BYTES: usize = 2;
 
 #[derive(Clone, Debug)]
@@ -28,8 +32,8 @@ pub struct ModelSpec {
     /// The width of the second embedding that each layer gates in.
     pub per_layer_input: Option<usize>,
     pub names: TensorNames,
-    /// The number of rows and columns that one scale of an FP8 matrix covers.
-    pub fp8_block: Option<[usize; 2]>,
+    /// How the checkpoint says that it is quantised.
+    pub scheme: Option<Arc<Scheme>>,
     /// The format that the layers' matrices are quantised to at load.
     pub quantisation: Option<Quantisation>,
     /// Where the arithmetic knowingly differs from that of `transformers`, as the end of a sentence.
@@ -251,15 +255,6 @@ impl ModelSpec {
             (6 + self.ropes.len()) * widest + 2 * layer.mlp_width() + experts
         };
         self.layers.iter().map(values).max().unwrap_or(0) * size_of::<f32>()
-    }
-
-    /// The bytes that the largest quantised matrix takes while a GPU holds it dequantised to bf16.
-    pub fn dequantized_bytes(&self) -> usize {
-        let rows = |layer: &Layer| {
-            let experts = layer.experts.map_or(0, |moe| moe.count * moe.width);
-            layer.projected_width().max(2 * layer.mlp_width().max(experts))
-        };
-        self.quantisation.and(self.layers.iter().map(rows).max()).unwrap_or(0) * self.hidden * STORED_BYTES
     }
 
     /// The KV pools: first that of full attention, then one for each sliding window, then that of recurrent

@@ -5,6 +5,7 @@ use std::mem::swap;
 use anyhow::Result;
 use ibb_kernels::{Activation, Backend, HeadTransform, Norm, ResidualAdd, Step};
 
+use super::linear::{Linear, Projector};
 use crate::model::config::spec::{Block, ModelSpec, SelfAttention};
 use crate::model::weights::layers::{AttentionWeights, DeltaWeights, LayerWeights, MlpWeights, MoeWeights};
 
@@ -22,6 +23,7 @@ pub struct Activations<B: Backend> {
     branch: B::Rows,
     spare: B::Rows,
     pub logits: B::Rows,
+    pub projector: Projector<B>,
 }
 
 impl<B: Backend> Activations<B> {
@@ -36,6 +38,7 @@ impl<B: Backend> Activations<B> {
             branch: backend.empty()?,
             spare: backend.empty()?,
             logits: backend.empty()?,
+            projector: Projector::new(backend)?,
         })
     }
 }
@@ -60,7 +63,12 @@ impl<B: Backend> LayerForward<'_, B> {
         store: Option<(&mut B::Cache, usize)>,
     ) -> Result<()> {
         let Self { backend, step, activations, .. } = self;
-        backend.linear(&activations.normed, &weights.qkv, &mut activations.projected)?;
+        activations.projector.linear(
+            *backend,
+            &activations.normed,
+            &weights.qkv,
+            &mut activations.projected,
+        )?;
         if let Some(bias) = &weights.qkv_bias {
             backend.add_bias(&mut activations.projected, bias)?;
         }
@@ -112,7 +120,12 @@ impl<B: Backend> LayerForward<'_, B> {
 
     pub fn gated_delta_net(&mut self, weights: &DeltaWeights<B>, states: &mut B::States) -> Result<()> {
         let Self { backend, step, activations, .. } = self;
-        backend.linear(&activations.normed, &weights.projection, &mut activations.projected)?;
+        activations.projector.linear(
+            *backend,
+            &activations.normed,
+            &weights.projection,
+            &mut activations.projected,
+        )?;
         backend.gated_delta_net(
             &mut activations.projected,
             &weights.rule,
@@ -121,7 +134,12 @@ impl<B: Backend> LayerForward<'_, B> {
             &mut activations.spare,
         )?;
         backend.norm(&mut activations.spare, &weights.norm)?;
-        backend.linear(&activations.normed, &weights.gate, &mut activations.projected)?;
+        activations.projector.linear(
+            *backend,
+            &activations.normed,
+            &weights.gate,
+            &mut activations.projected,
+        )?;
         backend.act_and_mul(
             Activation::Silu,
             &activations.projected,
@@ -153,7 +171,12 @@ impl<B: Backend> LayerForward<'_, B> {
         };
         self.feed_forward(weights, (1.0, None))?;
         let Self { backend, model, activations, .. } = self;
-        backend.linear(&activations.normed, &gate.gate, &mut activations.projected)?;
+        activations.projector.linear(
+            *backend,
+            &activations.normed,
+            &gate.gate,
+            &mut activations.projected,
+        )?;
         backend.act_and_mul(
             model.activation,
             &activations.projected,
@@ -163,16 +186,17 @@ impl<B: Backend> LayerForward<'_, B> {
         self.end_branch(&gate.projection, Some(&gate.norm), epilogue)
     }
 
-    fn sigmoid_gate(&mut self, gate: Option<&B::Matrix>) -> Result<()> {
+    fn sigmoid_gate(&mut self, gate: Option<&Linear<B>>) -> Result<()> {
         let Some(gate) = gate else { return Ok(()) };
         let Self { backend, activations, .. } = self;
-        backend.linear(&activations.normed, gate, &mut activations.projected)?;
+        activations.projector.linear(*backend, &activations.normed, gate, &mut activations.projected)?;
         backend.sigmoid_gate(&mut activations.inner, &activations.projected)
     }
 
     fn feed_forward(&mut self, weights: &LayerWeights<B>, epilogue: Epilogue<B>) -> Result<()> {
         if let Some(MlpWeights { gate_up, down, gate }) = &weights.mlp {
-            self.backend.linear_gated(
+            self.activations.projector.linear_gated(
+                self.backend,
                 &self.activations.normed,
                 gate_up,
                 self.model.activation,
@@ -190,10 +214,15 @@ impl<B: Backend> LayerForward<'_, B> {
     }
 
     /// Sets the branch to the experts' sum, plus the down projection of the shared expert if there is one.
-    fn moe_forward(&mut self, moe: &MoeWeights<B>, down: Option<&B::Matrix>) -> Result<()> {
+    fn moe_forward(&mut self, moe: &MoeWeights<B>, down: Option<&Linear<B>>) -> Result<()> {
         let Self { backend, activations, .. } = self;
         let (Some(norms), Some(down)) = (&moe.norms, down) else {
-            backend.linear(&activations.normed, &moe.router, &mut activations.projected)?;
+            activations.projector.linear(
+                *backend,
+                &activations.normed,
+                &moe.router,
+                &mut activations.projected,
+            )?;
             if let Some(bias) = &moe.router_bias {
                 backend.add_bias(&mut activations.projected, bias)?;
             }
@@ -204,20 +233,32 @@ impl<B: Backend> LayerForward<'_, B> {
                 &mut activations.branch,
             )?;
             return down.map_or(Ok(()), |down| {
-                backend.linear_add(&activations.inner, down, 1.0, &mut activations.branch)
+                activations.projector.linear_add(
+                    *backend,
+                    &activations.inner,
+                    down,
+                    1.0,
+                    &mut activations.branch,
+                )
             });
         };
-        backend.linear(&activations.inner, down, &mut activations.branch)?;
+        activations.projector.linear(*backend, &activations.inner, down, &mut activations.branch)?;
         backend.operand(&activations.residual, Some(&norms.before_router), &mut activations.normed)?;
-        backend.linear(&activations.normed, &moe.router, &mut activations.projected)?;
+        activations.projector.linear(
+            *backend,
+            &activations.normed,
+            &moe.router,
+            &mut activations.projected,
+        )?;
         backend.operand(&activations.residual, Some(&norms.before_experts), &mut activations.normed)?;
         backend.experts(&activations.normed, &activations.projected, &moe.experts, &mut activations.spare)?;
         backend.norm(&mut activations.branch, &norms.after_dense)?;
         backend.add(&mut activations.branch, 1.0, &activations.spare, Some(&norms.after_experts))
     }
 
-    fn matmul_add(&mut self, last: &B::Matrix) -> Result<()> {
-        self.backend.linear_add(
+    fn matmul_add(&mut self, last: &Linear<B>) -> Result<()> {
+        self.activations.projector.linear_add(
+            self.backend,
             &self.activations.inner,
             last,
             self.model.branch_scale,
@@ -227,12 +268,17 @@ impl<B: Backend> LayerForward<'_, B> {
 
     /// Adds a branch's last matmul to the residual. The addition is fused into the matmul if no norm or
     /// scale comes between.
-    fn end_branch(&mut self, last: &B::Matrix, norm: Option<&Norm<B>>, epilogue: Epilogue<B>) -> Result<()> {
+    fn end_branch(&mut self, last: &Linear<B>, norm: Option<&Norm<B>>, epilogue: Epilogue<B>) -> Result<()> {
         if let (None, (1.0, next_norm)) = (norm, epilogue) {
             self.matmul_add(last)?;
             return self.backend.operand(&self.activations.residual, next_norm, &mut self.activations.normed);
         }
-        self.backend.linear(&self.activations.inner, last, &mut self.activations.branch)?;
+        self.activations.projector.linear(
+            self.backend,
+            &self.activations.inner,
+            last,
+            &mut self.activations.branch,
+        )?;
         self.join(norm, epilogue)
     }
 

@@ -2,5 +2,6 @@
 
 pub mod decoder;
 mod layer;
+pub mod linear;
 pub mod pipeline;
 mod stage;

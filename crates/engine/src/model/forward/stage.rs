@@ -269,7 +269,12 @@ impl<B: Backend> Stage<B> {
         }
         if let Some(inputs) = &self.weights.layer_inputs {
             backend.operand(&activations.residual, None, &mut activations.normed)?;
-            backend.linear(&activations.normed, &inputs.projection, &mut activations.projected)?;
+            activations.projector.linear(
+                backend,
+                &activations.normed,
+                &inputs.projection,
+                &mut activations.projected,
+            )?;
             backend.scale(&mut activations.projected, 1.0 / (self.spec.hidden as f32).sqrt(), None)?;
             backend.embed(&inputs.embedding, step, self.layer_input_scale, &mut activations.layer_inputs)?;
             backend.add(&mut activations.layer_inputs, 1.0, &activations.projected, Some(&inputs.norm))?;

@@ -1,10 +1,9 @@
 //! The cost model's counts, against the checkpoints and against sums worked out from the shapes.
 
-use ibb_kernels::Quantisation;
 use serde_json::json;
 
 use super::{tiny_files, tiny_models};
-use crate::model::{self, Cost, Kernel, StepShape, describe_config};
+use crate::model::{self, Cost, Kernel, Quantisation, StepShape, describe_config};
 
 fn cost_of(name: &str) -> Cost {
     Cost::new(&model::open(&tiny_files(name), None, None).unwrap()).unwrap()
@@ -13,19 +12,16 @@ fn cost_of(name: &str) -> Cost {
 #[test]
 fn a_config_alone_gives_the_size_of_every_matrix_of_its_checkpoint() {
     for name in tiny_models() {
-        let uncounted = [None, Some(Quantisation::Q8_0), Some(Quantisation::Q4K)].map(|format| {
-            let stored = model::open(&tiny_files(&name), None, format).unwrap();
-            let counted = Cost::of_spec(stored.spec.clone()).unwrap();
-            let layers = stored.layer_bytes.iter().zip(&counted.layer_bytes);
-            let sizes = layers.chain([(&stored.weight_bytes, &counted.weight_bytes)]);
+        for format in [None, Some(Quantisation::Q8_0), Some(Quantisation::Q4K)] {
+            let loaded = Cost::new(&model::open(&tiny_files(&name), None, format).unwrap()).unwrap();
+            let counted = Cost::of_spec(loaded.spec.clone()).unwrap();
+            let layers = loaded.layer_bytes.iter().zip(&counted.layer_bytes);
             // The rest are norms and biases, which weigh more in a tiny model than in a real one.
-            assert!(
-                format.is_some() || sizes.clone().all(|(loaded, counted)| counted * 10 > loaded * 9),
-                "{name}"
-            );
-            Vec::from_iter(sizes.map(|(loaded, counted)| loaded.checked_sub(*counted).expect(&name)))
-        });
-        assert!(uncounted.iter().all(|bytes| *bytes == uncounted[0]), "{name}: {uncounted:?}");
+            for (&loaded, &counted) in layers.chain([(&loaded.weight_bytes, &counted.weight_bytes)]) {
+                let least = if format.is_some() { loaded } else { loaded * 9 / 10 };
+                assert!((least..=loaded).contains(&counted), "{name} {format:?}: {counted} for {loaded}");
+            }
+        }
     }
 }
 

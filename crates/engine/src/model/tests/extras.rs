@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
+use ibb_files::ModelFolder;
 use ibb_files::input::read_json;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
@@ -12,7 +13,7 @@ use serde_json::json;
 
 use super::{fixture, tiny_files, tiny_models};
 use crate::model::config::families;
-use crate::model::{Adapter, StoredModel};
+use crate::model::{self, Adapter, StoredModel};
 
 /// Opens a tiny model with a further shard of these tensors.
 fn open_with(name: &str, extras: &[&str]) -> Result<StoredModel> {
@@ -168,21 +169,16 @@ fn numbers_that_only_python_writes_are_read_and_never_taken_for_absent() {
 
 #[test]
 #[ignore = "needs ../shared"]
-fn released_configs_are_read_and_refused_only_for_their_architecture_or_format() {
+fn released_configs_are_read_and_refused_only_for_their_architecture() {
     let folders =
         fs::read_dir(Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../..")).join("../shared/configs"))
             .unwrap();
-    let files =
-        folders.map(|folder| folder.unwrap().path().join("config.json")).filter(|file| file.is_file());
     let mut accepted = 0;
-    for file in files {
-        match families::describe(&read_json(&file).unwrap()).map_err(|error| error.to_string()) {
+    for folder in folders.map(|folder| folder.unwrap().path()).filter(|folder| folder.is_dir()) {
+        let files = ModelFolder::open("released", &folder).unwrap();
+        match model::cost_from_config(&files, None).map_err(|error| format!("{error:#}")) {
             Ok(_) => accepted += 1,
-            Err(error) => assert!(
-                error.contains("is not supported") || error.contains("are quantised with"),
-                "{}: {error}",
-                file.display()
-            ),
+            Err(error) => assert!(error.contains("is not supported"), "{error}"),
         }
     }
     assert!(accepted > 30, "{accepted}");

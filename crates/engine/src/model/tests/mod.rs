@@ -4,6 +4,7 @@
 mod configs;
 mod cost;
 mod extras;
+mod formats;
 mod logits;
 mod pipeline;
 mod preemption;
@@ -22,10 +23,12 @@ use crate::model::{Decoder, Pipeline, StoredModel};
 use crate::{Engine, Model, PoolKind, PoolSize, Request};
 
 fn tiny_models() -> Vec<String> {
-    let folders = std::fs::read_dir(fixture("tiny"))
-        .unwrap()
-        .map(|entry| entry.unwrap().path())
-        .filter(|path| path.is_dir());
+    folders_in(&fixture("tiny"))
+}
+
+fn folders_in(parent: &Path) -> Vec<String> {
+    let folders =
+        std::fs::read_dir(parent).unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_dir());
     let mut names: Vec<String> =
         folders.map(|path| path.file_name().unwrap().to_str().unwrap().to_owned()).collect();
     names.sort();

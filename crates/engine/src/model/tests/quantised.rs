@@ -1,10 +1,10 @@
 //! What `--quantize` does to a model's size and its predictions.
 
 use candle_core::Device;
-use ibb_kernels::{Cpu, Portable, Quantisation, SimdLevel};
+use ibb_kernels::{Cpu, Portable, SimdLevel};
 
 use super::{logits, tiny, tiny_files};
-use crate::model;
+use crate::model::{self, Quantisation};
 
 fn cpu() -> Cpu {
     Cpu::new(SimdLevel::from_environment().unwrap(), rayon::current_num_threads()).unwrap()

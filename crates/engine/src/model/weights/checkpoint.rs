@@ -1,41 +1,36 @@
-//! The decoder's tensors in a checkpoint, however it nests them and whatever it stores them as.
+//! The decoder's tensors in a safetensors checkpoint, however it nests them and whatever it stores them as.
 
-use std::collections::HashSet;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use candle_core::{DType, Tensor};
-use parking_lot::Mutex;
+use candle_core::DType;
 
-use super::dequantize::{MXFP4_BLOCK, from_fp8, from_mxfp4};
-use super::file_tensor::FileTensor;
+use super::formats::safetensors::{Wanted, code_names};
 use super::shards::Safetensors;
-use super::tensors::{HEAD, Tensors};
+use super::stored_matrix::StoredMatrix;
+use super::tensors::{HEAD, StackSlice, Tensors};
 use super::unused;
+use crate::model::config::scheme::{Packer, Scheme};
 use crate::model::config::spec::ModelSpec;
 
-const FP8_SCALES: [&str; 2] = ["_scale_inv", "_scale"];
-const MXFP4_PARTS: [&str; 2] = ["_blocks", "_scales"];
-
 pub struct CheckpointTensors {
-    checkpoint: Safetensors,
+    files: Safetensors,
     /// The prefix of the decoder's tensors. Multimodal checkpoints nest the decoder, each in its own way.
     prefix: String,
     head: String,
-    fp8_block: Option<[usize; 2]>,
-    /// The full names of the tensors that have been checked.
-    used: Mutex<HashSet<String>>,
+    scheme: Arc<Scheme>,
 }
 
 impl CheckpointTensors {
     pub fn open(paths: &[PathBuf], model: &ModelSpec) -> Result<Self> {
-        let checkpoint = Safetensors::open(paths)?;
+        let files = Safetensors::open(paths)?;
         let embedding = model.names.embedding;
-        let shortest = |suffix: &str| {
-            checkpoint
-                .names()
-                .filter_map(|name| name.strip_suffix(suffix))
-                .min_by_key(|prefix| (prefix.len(), *prefix))
+        let shortest = |tensor: &str| {
+            let suffixes = code_names(tensor);
+            let prefixes =
+                files.names().filter_map(|name| suffixes.iter().find_map(|end| name.strip_suffix(end)));
+            prefixes.min_by_key(|prefix| (prefix.len(), *prefix))
         };
         let prefix =
             shortest(embedding).with_context(|| format!("the checkpoint has no tensor {embedding}"))?;
@@ -44,115 +39,72 @@ impl CheckpointTensors {
         Ok(Self {
             prefix: prefix.to_owned(),
             head: format!("{outer}{HEAD}"),
-            fp8_block: model.fp8_block,
-            used: Mutex::default(),
-            checkpoint,
+            scheme: model.scheme.clone().unwrap_or_default(),
+            files,
         })
     }
 
-    pub fn dtype(&self, name: &str) -> Result<DType> {
-        self.checkpoint.dtype(&self.full_name(name))
-    }
-
-    pub fn shape(&self, name: &str) -> Option<&[usize]> {
-        self.checkpoint.shape(&self.full_name(name))
+    /// The format of a tensor, if it is one of plain floats.
+    pub fn dtype(&self, name: &str) -> Option<DType> {
+        self.files.dtype(&self.full_name(name)).ok()
     }
 
     fn full_name(&self, name: &str) -> String {
         if name == HEAD { self.head.clone() } else { format!("{}{name}", self.prefix) }
     }
 
-    /// Checks a tensor's shape and type, and marks it as used. Only packed MXFP4 data (`is_bytes`) may be
-    /// `U8`.
-    fn expect(&self, name: &str, expected: &[usize], is_bytes: bool) -> Result<()> {
-        let dtype = self.checkpoint.dtype(name)?;
-        let shape = self.checkpoint.shape(name).unwrap_or_default();
-        ensure!(
-            (dtype == DType::U8) == is_bytes,
-            "tensor {name} is stored as {dtype:?}; use the model's bf16 checkpoint"
-        );
-        ensure!(shape == expected, "tensor {name} has shape {shape:?}, but config.json implies {expected:?}");
-        self.used.lock().insert(name.to_owned());
-        Ok(())
-    }
-
-    /// Returns, for an FP8 matrix, the name of its scales and the rows and columns of the block that one
-    /// scale covers.
-    fn fp8_scales(&self, name: &str, shape: &[usize]) -> Result<Option<(String, [usize; 2])>> {
-        if self.checkpoint.dtype(name)? != DType::F8E4M3 {
-            return Ok(None);
+    /// GPTQ's packers give every matrix a bias, which is zeros where the model has none.
+    fn is_spare_bias(&self, name: &str) -> Result<bool> {
+        let has_codes = |module: &str| self.files.shape(&format!("{module}.qweight")).is_some();
+        if !matches!(self.scheme.packer, Packer::Gptq { .. })
+            || !name.strip_suffix(".bias").is_some_and(has_codes)
+        {
+            return Ok(false);
         }
-        let found = FP8_SCALES
-            .iter()
-            .map(|suffix| format!("{name}{suffix}"))
-            .find_map(|scales| Some((self.checkpoint.shape(&scales)?, scales)));
-        let (&[rows, columns], Some((grid, scales))) = (shape, found) else {
-            anyhow::bail!(
-                "tensor {name} is FP8, but is no matrix with scales; use the model's bf16 checkpoint"
-            )
-        };
-        self.expect(&scales, grid, false)?;
-        let divides = |block: &[usize; 2]| match grid {
-            _ if block.contains(&0) => false,
-            [_, _] => [rows.div_ceil(block[0]), columns.div_ceil(block[1])] == grid,
-            _ => block[1] == columns && rows.div_ceil(block[0]) == grid.iter().product::<usize>(),
-        };
-        let block = self.fp8_block.into_iter().chain([[rows, columns], [1, columns]]).find(divides);
-        let block =
-            block.with_context(|| format!("tensor {scales} does not divide {name} as config.json says"))?;
-        Ok(Some((scales, block)))
-    }
-
-    fn mxfp4_parts(&self, name: &str) -> Option<[String; 2]> {
-        Some(MXFP4_PARTS.map(|suffix| format!("{name}{suffix}")))
-            .filter(|[blocks, _]| self.checkpoint.shape(blocks).is_some())
+        Ok(self.files.tensor(name)?.floats()?.iter().all(|&value| value == 0.0))
     }
 }
 
 impl Tensors for CheckpointTensors {
     fn has(&self, name: &str) -> bool {
-        self.shape(name).is_some()
+        code_names(&self.full_name(name)).iter().any(|name| self.files.shape(name).is_some())
     }
 
-    fn check(&self, name: &str, shape: &[usize]) -> Result<()> {
+    fn check(&self, name: &str, expected: &[usize]) -> Result<()> {
         let name = self.full_name(name);
-        if let (Some([blocks, scales]), &[count, inputs, outputs]) = (self.mxfp4_parts(&name), shape) {
-            ensure!(
-                inputs.is_multiple_of(MXFP4_BLOCK),
-                "tensor {blocks} cannot hold rows of {inputs} values"
-            );
-            self.expect(&blocks, &[count, outputs, inputs / MXFP4_BLOCK, MXFP4_BLOCK / 2], true)?;
-            return self.expect(&scales, &[count, outputs, inputs / MXFP4_BLOCK], true);
+        self.files.dtype(&name)?;
+        let shape = self.files.claim(&name).map(|(_, shape)| shape).unwrap_or_default();
+        ensure!(shape == expected, "tensor {name} has shape {shape:?}, but config.json implies {expected:?}");
+        Ok(())
+    }
+
+    fn floats(&self, name: &str, _: &[usize]) -> Result<Vec<f32>> {
+        self.files.tensor(&self.full_name(name))?.floats()
+    }
+
+    fn matrix(&self, name: &str, shape: [usize; 2], slice: Option<StackSlice>) -> Result<StoredMatrix<'_>> {
+        let wanted = Wanted {
+            files: &self.files,
+            scheme: &self.scheme,
+            name: self.full_name(name),
+            shape,
+            slice: slice.map(|slice| (slice.index, slice.count)),
+            is_transposed: slice.is_some_and(|slice| slice.is_transposed),
+        };
+        if let Some(quantised) = wanted.find()? {
+            return Ok(quantised);
         }
-        self.expect(&name, shape, false)?;
-        self.fp8_scales(&name, shape).map(drop)
+        self.check(name, &StackSlice::stored_shape(slice, shape))?;
+        Ok(StoredMatrix::floats(shape, move || self.files.tensor(&wanted.name)?.matrix(slice)))
     }
 
     fn check_all_used(&self, model: &ModelSpec) -> Result<()> {
-        let used = self.used.lock();
-        let left: Vec<&str> = self.checkpoint.names().filter(|name| !used.contains(*name)).collect();
-        unused::check(&left, &self.prefix, model)
-    }
-
-    fn in_file(&self, name: &str) -> Result<Option<FileTensor>> {
-        let name = self.full_name(name);
-        if self.mxfp4_parts(&name).is_some() || self.checkpoint.dtype(&name)? == DType::F8E4M3 {
-            return Ok(None);
+        let mut left = Vec::new();
+        for name in self.files.unclaimed() {
+            if !self.is_spare_bias(name)? {
+                left.push(name);
+            }
         }
-        self.checkpoint.tensor(&name).map(Some)
-    }
-
-    fn load(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        let name = self.full_name(name);
-        let stored = self.checkpoint.load(&name)?;
-        let Some((scales, block)) = self.fp8_scales(&name, shape)? else { return Ok(stored) };
-        from_fp8(&stored, &self.checkpoint.load(&scales)?, block)
-    }
-
-    fn load_slice(&self, name: &str, _: &[usize], index: usize) -> Result<Tensor> {
-        let name = self.full_name(name);
-        let Some(parts) = self.mxfp4_parts(&name) else { return self.checkpoint.load_slice(&name, index) };
-        let [blocks, scales] = parts.map(|part| self.checkpoint.load_slice(&part, index));
-        Ok(from_mxfp4(&blocks?, &scales?)?.t()?)
+        unused::check(&left, &self.prefix, model)
     }
 }

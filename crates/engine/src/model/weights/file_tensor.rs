@@ -11,11 +11,18 @@ use half::bf16;
 use half::slice::HalfFloatSliceExt;
 use ibb_kernels::HostMatrix;
 
-pub struct FileTensor {
+use super::tensors::StackSlice;
+
+/// The bytes of a file from an offset on.
+pub struct FileRange {
     path: PathBuf,
     file: File,
-    /// The offset of the tensor's first byte in the file.
     start: u64,
+}
+
+/// A tensor of plain floats.
+pub struct FileTensor {
+    bytes: FileRange,
     dtype: DType,
     shape: Vec<usize>,
 }
@@ -35,43 +42,69 @@ fn cannot_read(path: &Path) -> String {
     format!("cannot read {}", path.display())
 }
 
-impl FileTensor {
-    pub fn open(path: &Path, start: u64, dtype: DType, shape: &[usize]) -> Result<Self> {
+impl FileRange {
+    pub fn open(path: &Path, start: u64) -> Result<Self> {
         let file = File::open(path).with_context(|| cannot_read(path))?;
-        Ok(Self { path: path.to_owned(), file, start, dtype, shape: shape.to_vec() })
+        Ok(Self { path: path.to_owned(), file, start })
+    }
+
+    pub fn skip(self, bytes: usize) -> Self {
+        Self { start: self.start + bytes as u64, ..self }
+    }
+
+    fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        read_exact_at(&self.file, bytes, self.start + offset as u64).with_context(|| cannot_read(&self.path))
+    }
+
+    pub fn read_vec(&self, offset: usize, length: usize) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; length];
+        self.read(offset, &mut bytes).map(|()| bytes)
+    }
+}
+
+impl FileTensor {
+    pub fn new(bytes: FileRange, dtype: DType, shape: &[usize]) -> Self {
+        Self { bytes, dtype, shape: shape.to_vec() }
     }
 
     /// Narrows the tensor to one index of its first axis.
-    pub fn slice(mut self, index: usize) -> Result<Self> {
+    pub fn slice(self, index: usize) -> Result<Self> {
         ensure!(self.shape.first() > Some(&index), "a tensor of shape {:?} has no slice {index}", self.shape);
-        self.start = self.offset(index);
-        self.shape.remove(0);
-        Ok(self)
+        let offset = self.offset(index);
+        Ok(Self::new(self.bytes.skip(offset), self.dtype, &self.shape[1..]))
+    }
+
+    /// Gives the tensor, or one expert of it, with a row for each output.
+    pub fn matrix(self, slice: Option<StackSlice>) -> Result<Box<dyn HostMatrix>> {
+        Ok(match slice {
+            None => Box::new(self),
+            Some(StackSlice { index, is_transposed: false, .. }) => Box::new(self.slice(index)?),
+            Some(StackSlice { index, .. }) => Box::new(self.slice(index)?.load()?.t()?),
+        })
     }
 
     pub fn load(&self) -> Result<Tensor> {
-        self.read_tensor(self.start, &self.shape)
+        self.read_tensor(0, &self.shape)
     }
 
-    /// Where an index of the first axis starts in the file.
-    fn offset(&self, index: usize) -> u64 {
-        self.start + (index * self.shape[1..].iter().product::<usize>() * self.dtype.size_in_bytes()) as u64
+    pub fn floats(&self) -> Result<Vec<f32>> {
+        Ok(self.load()?.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?)
     }
 
-    fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
-        read_exact_at(&self.file, bytes, offset).with_context(|| cannot_read(&self.path))
+    /// Where an index of the first axis starts.
+    fn offset(&self, index: usize) -> usize {
+        index * self.shape[1..].iter().product::<usize>() * self.dtype.size_in_bytes()
     }
 
-    fn read_tensor(&self, offset: u64, shape: &[usize]) -> Result<Tensor> {
+    fn read_tensor(&self, offset: usize, shape: &[usize]) -> Result<Tensor> {
         let count: usize = shape.iter().product();
         // The usual format is read in place, since an embedding may take gigabytes.
         if self.dtype == DType::BF16 {
             let mut values = vec![bf16::ZERO; count];
-            self.read(offset, bytemuck::cast_slice_mut(values.reinterpret_cast_mut()))?;
+            self.bytes.read(offset, bytemuck::cast_slice_mut(values.reinterpret_cast_mut()))?;
             return Ok(Tensor::from_vec(values, shape, &Device::Cpu)?);
         }
-        let mut raw = vec![0; count * self.dtype.size_in_bytes()];
-        self.read(offset, &mut raw)?;
+        let raw = self.bytes.read_vec(offset, count * self.dtype.size_in_bytes())?;
         Ok(Tensor::from_raw_buffer(&raw, self.dtype, shape, &Device::Cpu)?)
     }
 
@@ -96,7 +129,7 @@ impl HostMatrix for FileTensor {
 
     fn read_bf16(&self, first: usize, out: &mut [bf16]) -> Result<()> {
         if self.dtype == DType::BF16 {
-            return self.read(self.offset(first), bytemuck::cast_slice_mut(out.reinterpret_cast_mut()));
+            return self.bytes.read(self.offset(first), bytemuck::cast_slice_mut(out.reinterpret_cast_mut()));
         }
         self.rows(first, out.len())?.read_bf16(0, out)
     }

@@ -1,6 +1,8 @@
 //! A decoder's weights, in whatever types a `WeightSource` yields.
 
 pub trait WeightTypes {
+    /// A matrix whose rows may be looked up.
+    type Table;
     type Matrix;
     type GatedMatrix;
     type Vector;
@@ -12,17 +14,17 @@ pub trait WeightTypes {
 /// The weights of some consecutive layers, with the embedding if they start the model and the head if they
 /// end it.
 pub struct Weights<P: WeightTypes> {
-    pub embedding: Option<P::Matrix>,
+    pub embedding: Option<P::Table>,
     pub layer_inputs: Option<LayerInputs<P>>,
     pub final_norm: Option<P::Norm>,
     /// The LM head. The last stage has none if it also holds the embedding and that serves as the head.
-    pub head: Option<P::Matrix>,
+    pub head: Option<P::Table>,
     pub layers: Vec<LayerWeights<P>>,
 }
 
 /// The weights of the per-layer embedding, a slice of which goes to each layer.
 pub struct LayerInputs<P: WeightTypes> {
-    pub embedding: P::Matrix,
+    pub embedding: P::Table,
     pub projection: P::Matrix,
     pub norm: P::Norm,
 }

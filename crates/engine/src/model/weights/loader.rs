@@ -4,25 +4,26 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use ibb_kernels::{DeltaNetShape, Quantisation};
+use ibb_kernels::DeltaNetShape;
 
 use super::layers::{
     AttentionWeights, DeltaWeights, InputGate, LayerInputs, LayerWeights, MixerWeights, MlpWeights, MoeNorms,
     MoeWeights, WeightTypes, Weights,
 };
 use super::tensors::{ExpertTensors, HEAD, RowSlice};
+use crate::model::Quantisation;
 use crate::model::config::spec::{
     Block, KvSource, Layer, Mixer, Mlp, MlpLayout, ModelSpec, Moe, MoeKind, NormKind, SelfAttention,
 };
 
-/// A matrix's number of inputs, and the format that it is quantised to.
+/// A matrix's number of inputs, and the format that `--quantize` gives it.
 pub type MatrixInput = (usize, Option<Quantisation>);
 
 pub trait WeightSource<P: WeightTypes> {
     /// Reads a small tensor as a flat list.
     fn floats(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>>;
     /// Loads an embedding table, whose rows may be looked up.
-    fn embedding_table(&mut self, name: &str, rows: usize, width: usize) -> Result<P::Matrix>;
+    fn embedding_table(&mut self, name: &str, rows: usize, width: usize) -> Result<P::Table>;
     fn matrix(&mut self, parts: &[RowSlice], matrix_input: MatrixInput) -> Result<P::Matrix>;
     /// Loads a gate's rows and then an up projection's as one matrix.
     fn gated_matrix(&mut self, parts: &[RowSlice], matrix_input: MatrixInput) -> Result<P::GatedMatrix>;
@@ -100,7 +101,7 @@ impl<P: WeightTypes> WeightLoader<'_, P> {
         self.source.matrix(&[self.part(module, outputs)], self.model.matrix_input(inputs))
     }
 
-    /// Loads a matrix that reads the residual and is never quantised.
+    /// Loads a matrix that reads the residual and that `--quantize` leaves alone.
     fn unquantised_linear(&mut self, module: &str, outputs: usize) -> Result<P::Matrix> {
         self.source.matrix(&[self.part(module, outputs)], (self.model.hidden, None))
     }

@@ -1,20 +1,22 @@
-//! A PEFT LoRA folder, merged into the weights as they load.
+//! A PEFT LoRA folder, applied to the weights as they load.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use candle_core::{DType, Tensor};
+use candle_core::DType;
 use ibb_files::input::check_not_pointer;
 use ibb_files::input::read_json;
 use indexmap::IndexMap;
+use parking_lot::Mutex;
 use regex::Regex;
 
-use super::checkpoint::CheckpointTensors;
-use super::file_tensor::FileTensor;
 use super::shards::Safetensors;
-use super::tensors::{HEAD, Tensors};
-use super::unused::OTHER_TOWERS;
+use super::stored_matrix::{LowRank, StoredMatrix};
+use super::tensors::{HEAD, StackSlice, Tensors};
+use super::unused::{KEY_MODULES, OTHER_TOWERS};
 use crate::model::config::reader::Config;
 use crate::model::config::spec::ModelSpec;
 
@@ -57,7 +59,7 @@ pub struct Adapter {
     pub folder: PathBuf,
     /// The base model that the adapter's config names.
     pub trained_on: Option<String>,
-    checkpoint: Safetensors,
+    checkpoint: Arc<Safetensors>,
     /// The low-rank updates, by the name of the decoder's tensor.
     updates: BTreeMap<String, LoraUpdate>,
     /// Whole tensors that replace the model's, as `modules_to_save` makes them.
@@ -130,17 +132,14 @@ impl Adapter {
         let scaling = Scaling::read(Config(&config)).context(CONFIG)?;
         ensure!(weights.is_file(), "it has no {WEIGHTS}");
         check_not_pointer(&weights)?;
-        let checkpoint = Safetensors::open(&[weights])?;
+        let checkpoint = Arc::new(Safetensors::open(&[weights])?);
         let mut updates = BTreeMap::new();
         let mut replacements = BTreeMap::new();
         for key in checkpoint
             .names()
             .filter(|key| !OTHER_TOWERS.iter().chain(&SPARE_COPIES).any(|part| key.contains(part)))
         {
-            ensure!(
-                matches!(checkpoint.dtype(key)?, DType::BF16 | DType::F16 | DType::F32),
-                "tensor {key} is quantised"
-            );
+            ensure!(checkpoint.dtype(key).is_ok(), "tensor {key} is quantised");
             let path = key.strip_prefix("base_model.model.").unwrap_or(key);
             let within = |path: &str| {
                 PREFIXES.iter().find_map(|prefix| path.strip_prefix(prefix)).unwrap_or(path).to_owned()
@@ -175,8 +174,8 @@ impl Adapter {
         Ok(Self { folder: folder.to_owned(), trained_on, checkpoint, updates, replacements })
     }
 
-    /// Checks that every tensor has its place in `base`. A change to one side of a tie unties it.
-    pub(super) fn over(self, base: CheckpointTensors, model: &mut ModelSpec) -> Result<Adapted> {
+    /// A change to one side of a tie unties it.
+    pub(super) fn over(self, base: Box<dyn Tensors>, model: &mut ModelSpec) -> Adapted {
         let embedding = model.names.embedding;
         let tied_to = model.tied_head.then_some(embedding);
         model.tied_head &= !self
@@ -184,15 +183,16 @@ impl Adapter {
             .keys()
             .chain(self.replacements.keys())
             .any(|name| name == HEAD || name == embedding);
-        let adapted = Adapted { adapter: self, base, tied_to };
-        adapted.check_places().with_context(|| remedy(&adapted.adapter.folder)).map(|()| adapted)
+        Adapted { adapter: self, base, tied_to, placed: Mutex::default() }
     }
 }
 
 pub struct Adapted {
     adapter: Adapter,
-    base: CheckpointTensors,
+    base: Box<dyn Tensors>,
     tied_to: Option<&'static str>,
+    /// The names of the decoder's tensors that have taken a change.
+    placed: Mutex<HashSet<String>>,
 }
 
 impl Adapted {
@@ -200,33 +200,43 @@ impl Adapted {
         self.tied_to.filter(|_| name == HEAD).unwrap_or(name)
     }
 
-    fn check_places(&self) -> Result<()> {
-        let Adapter { checkpoint, updates, replacements, .. } = &self.adapter;
-        let place = |name: &str, key: &str| {
-            self.base
-                .shape(self.in_base(name))
-                .with_context(|| format!("the model has nothing for its tensor {key}"))
-        };
-        for (name, key) in replacements {
-            let own = checkpoint.shape(key).unwrap_or_default();
-            let expected = place(name, key)?;
-            ensure!(
-                own == expected,
+    fn refuse<T>(&self, cause: String) -> Result<T> {
+        Err(anyhow::Error::msg(cause).context(remedy(&self.adapter.folder)))
+    }
+
+    /// The key of the tensor that takes this one's place.
+    fn replacement(&self, name: &str, expected: &[usize]) -> Result<Option<&str>> {
+        let Some(key) = self.adapter.replacements.get(name) else { return Ok(None) };
+        let own = self.adapter.checkpoint.shape(key).unwrap_or_default();
+        if own != expected {
+            return self.refuse(format!(
                 "tensor {key} has shape {own:?} and the model's {expected:?}, as after adding tokens"
-            );
+            ));
         }
-        for (name, LoraUpdate { a, b, is_transposed, .. }) in updates {
-            let fits = match (checkpoint.shape(a), checkpoint.shape(b), place(name, a)?) {
-                (Some(&[rank, inputs]), Some(&[outputs, same_rank]), shape) => {
-                    rank > 0
-                        && rank == same_rank
-                        && shape == if *is_transposed { [inputs, outputs] } else { [outputs, inputs] }
-                }
-                _ => false,
-            };
-            ensure!(fits, "tensors {a} and {b} do not make a matrix of the model's shape");
+        self.placed.lock().insert(name.to_owned());
+        Ok(Some(key))
+    }
+
+    fn update(&self, name: &str, shape: [usize; 2]) -> Result<Option<LowRank<'_>>> {
+        let Some(LoraUpdate { a, b, scale, is_transposed }) = self.adapter.updates.get(name) else {
+            return Ok(None);
+        };
+        let checkpoint = &self.adapter.checkpoint;
+        let [outputs, inputs] = if *is_transposed { [shape[1], shape[0]] } else { shape };
+        let rank = checkpoint.shape(a).and_then(<[_]>::first).copied().unwrap_or(0);
+        if rank == 0
+            || checkpoint.shape(a) != Some(&[rank, inputs])
+            || checkpoint.shape(b) != Some(&[outputs, rank])
+        {
+            return self.refuse(format!("tensors {a} and {b} do not make a matrix of the model's shape"));
         }
-        Ok(())
+        self.placed.lock().insert(name.to_owned());
+        let open = move || {
+            let [a, b] = [a, b].map(|key| anyhow::Ok(checkpoint.load(key)?.to_dtype(DType::F32)?));
+            let (a, b) = (a?, (b? * *scale)?);
+            Ok(if *is_transposed { [b.t()?, a.t()?] } else { [a, b] })
+        };
+        Ok(Some(LowRank { rank, open: Rc::new(open) }))
     }
 }
 
@@ -235,40 +245,39 @@ impl Tensors for Adapted {
         self.base.has(self.in_base(name))
     }
 
-    fn check_all_used(&self, model: &ModelSpec) -> Result<()> {
-        self.base.check_all_used(model)
-    }
-
     fn check(&self, name: &str, shape: &[usize]) -> Result<()> {
-        self.base.check(self.in_base(name), shape)
+        self.base.check(name, shape)?;
+        self.replacement(name, shape).map(drop)
     }
 
-    fn in_file(&self, name: &str) -> Result<Option<FileTensor>> {
-        if self.adapter.updates.contains_key(name) {
-            return Ok(None);
-        }
-        match self.adapter.replacements.get(name) {
-            Some(key) => self.adapter.checkpoint.tensor(key).map(Some),
-            None => self.base.in_file(self.in_base(name)),
+    fn floats(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        match self.replacement(name, shape)? {
+            Some(key) => self.adapter.checkpoint.tensor(key)?.floats(),
+            None => self.base.floats(name, shape),
         }
     }
 
-    fn load(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        let Adapter { checkpoint, updates, replacements, .. } = &self.adapter;
-        let base = match replacements.get(name) {
-            Some(key) => checkpoint.load(key)?,
-            None => self.base.load(self.in_base(name), shape)?,
-        };
-        let Some(LoraUpdate { a, b, scale, is_transposed }) = updates.get(name) else { return Ok(base) };
-        let [a, b] = [a, b].map(|key| anyhow::Ok(checkpoint.load(key)?.to_dtype(DType::F32)?));
-        let product = (b? * *scale)?.matmul(&a?)?;
-        Ok((base.to_dtype(DType::F32)? + if *is_transposed { product.t()? } else { product })?)
+    fn matrix(&self, name: &str, shape: [usize; 2], slice: Option<StackSlice>) -> Result<StoredMatrix<'_>> {
+        let mut matrix = self.base.matrix(self.in_base(name), shape, slice)?;
+        if let Some(key) = self.replacement(name, &StackSlice::stored_shape(slice, shape))? {
+            matrix = StoredMatrix::floats(shape, move || self.adapter.checkpoint.tensor(key)?.matrix(slice));
+        }
+        Ok(match self.update(name, shape)? {
+            Some(update) => matrix.with_update(update),
+            None => matrix,
+        })
     }
 
-    fn load_slice(&self, name: &str, shape: &[usize], index: usize) -> Result<Tensor> {
-        match self.adapter.replacements.get(name) {
-            Some(key) => self.adapter.checkpoint.load_slice(key, index),
-            None => self.base.load_slice(name, shape, index),
+    fn check_all_used(&self, model: &ModelSpec) -> Result<()> {
+        let Adapter { updates, replacements, .. } = &self.adapter;
+        let placed = self.placed.lock();
+        // A layer that reads another's cache has projections that nothing uses, and a LoRA may have trained them.
+        let is_spare =
+            |name: &str| self.base.has(name) && KEY_MODULES.iter().any(|module| name.contains(module));
+        let mut changes = replacements.iter().chain(updates.iter().map(|(name, update)| (name, &update.a)));
+        if let Some((_, key)) = changes.find(|(name, _)| !placed.contains(*name) && !is_spare(name)) {
+            return self.refuse(format!("the model has nothing for its tensor {key}"));
         }
+        self.base.check_all_used(model)
     }
 }

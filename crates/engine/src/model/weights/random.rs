@@ -5,23 +5,29 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use anyhow::Result;
-use candle_core::{DType, Device, Tensor};
+use candle_core::DType;
 use half::bf16;
 use half::slice::HalfFloatSliceExt;
-use ibb_kernels::{HostMatrix, Quantisation};
+use ibb_kernels::{HostMatrix, Layout, NarrowRows, Repeated};
 use parking_lot::Mutex;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::Value;
 
+use super::formats::Format;
+use super::predicted::PredictedTensors;
+use super::stored_matrix::StoredMatrix;
 use super::stored_model::StoredModel;
-use super::tensors::Tensors;
+use super::tensors::{StackSlice, Tensors};
+use crate::model::Quantisation;
 use crate::model::config::families;
 use crate::model::config::spec::{ModelSpec, NormKind};
 
 /// Values repeat after this many, so that a 30B model loads at the speed of a copy. The number is prime, so
 /// that no two rows of a matrix are equal.
 const PERIOD: usize = 262_139;
+/// The rows of a narrow matrix repeat after this many.
+const NARROW_PERIOD: usize = 251;
 /// Scores of this spread put most of a row's weight on a few keys. With flat attention, reading the
 /// wrong page would hardly move a logit.
 const SCORE_SPREAD: f32 = 3.0;
@@ -32,6 +38,9 @@ struct RandomTensors {
     is_norm_plus_one: bool,
     /// One period for the bits of each mean and spread.
     periods: Mutex<HashMap<[u32; 2], Arc<[bf16]>>>,
+    /// The formats that the config's `quantization_config` gives the matrices.
+    formats: PredictedTensors,
+    narrow_periods: Mutex<HashMap<Layout, Arc<NarrowRows>>>,
 }
 
 /// A tensor as rows of its last axis. Its name chooses where in the period it starts.
@@ -71,19 +80,31 @@ impl Tensors for RandomTensors {
         Ok(())
     }
 
-    fn load(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        let mut values = vec![bf16::ZERO; shape.iter().product()];
-        self.periodic(name, shape).read_bf16(0, &mut values)?;
-        Ok(Tensor::from_vec(values, shape, &Device::Cpu)?)
+    fn floats(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        let mut values = vec![0.0; shape.iter().product()];
+        self.periodic(name, shape).read_f32(0, &mut values).map(|()| values)
     }
 
-    fn load_slice(&self, name: &str, shape: &[usize], index: usize) -> Result<Tensor> {
-        self.load(&format!("{name}.{index}"), &shape[1..])
+    fn matrix(&self, name: &str, shape: [usize; 2], slice: Option<StackSlice>) -> Result<StoredMatrix<'_>> {
+        let layout = self.formats.matrix(name, shape, slice)?.layout();
+        let name = slice.map_or(name.to_owned(), |slice| format!("{name}.{}", slice.index));
+        let Some(layout) = layout else {
+            return Ok(StoredMatrix::floats(shape, move || Ok(Box::new(self.periodic(&name, &shape)))));
+        };
+        Ok(StoredMatrix::narrow(shape[0], Format::of(layout), move || {
+            let draw = || {
+                Arc::new(NarrowRows::random(layout, NARROW_PERIOD, false, &mut ChaCha8Rng::seed_from_u64(0)))
+            };
+            let block = self.narrow_periods.lock().entry(layout).or_insert_with(draw).clone();
+            Ok(Box::new(Repeated { block, first: hash_of(&name) % NARROW_PERIOD, count: shape[0] }))
+        }))
     }
+}
 
-    fn matrix(&self, name: &str, shape: [usize; 2]) -> Result<Box<dyn HostMatrix>> {
-        Ok(Box::new(self.periodic(name, &shape)))
-    }
+fn hash_of(name: &str) -> usize {
+    let mut hasher = DefaultHasher::new();
+    name.hash(&mut hasher);
+    hasher.finish() as usize
 }
 
 impl RandomTensors {
@@ -107,8 +128,6 @@ impl RandomTensors {
             _ if is_of(["q_proj", "k_proj"]) => (0.0, (SCORE_SPREAD / width).sqrt()),
             _ => (0.0, width.sqrt().recip()),
         };
-        let mut hasher = DefaultHasher::new();
-        name.hash(&mut hasher);
         let draw = || {
             let mut rng = ChaCha8Rng::seed_from_u64(0);
             (0..PERIOD)
@@ -117,7 +136,7 @@ impl RandomTensors {
         };
         Periodic {
             period: self.periods.lock().entry([mean, spread].map(f32::to_bits)).or_insert_with(draw).clone(),
-            start: hasher.finish() as usize % PERIOD,
+            start: hash_of(name) % PERIOD,
             dims: (shape.iter().product::<usize>() / columns, columns),
         }
     }
@@ -130,6 +149,8 @@ pub fn generate(config: &Value, quantisation: Option<Quantisation>) -> Result<St
         has_scaling_norms: spec.attention.value_norm,
         is_norm_plus_one: spec.norm == NormKind::RmsPlusOne,
         periods: Mutex::default(),
+        formats: PredictedTensors::new(&spec.scheme.clone().unwrap_or_default()),
+        narrow_periods: Mutex::default(),
     };
     StoredModel::new(spec, Box::new(tensors), DType::BF16)
 }

@@ -4,15 +4,16 @@ use std::ops::Range;
 
 use anyhow::Result;
 use half::bf16;
-use ibb_kernels::HostMatrix;
+use ibb_kernels::{HostMatrix, Layout, NarrowMatrix};
 
 /// A matrix, and the rows to take from it in their order. `None` takes them all.
-pub type Part = (Box<dyn HostMatrix>, Option<Vec<u32>>);
+pub type Part<M> = (Box<M>, Option<Vec<u32>>);
 
-pub struct StackedRows {
-    parts: Vec<Box<dyn HostMatrix>>,
+struct Stack<M: ?Sized> {
+    parts: Vec<Box<M>>,
     runs: Vec<Run>,
-    columns: usize,
+    /// The number of elements that a row is read as.
+    row_length: usize,
 }
 
 /// Consecutive rows of the stack that are consecutive in one part too, and so are read at once.
@@ -22,22 +23,21 @@ struct Run {
     first_in_part: usize,
 }
 
-impl StackedRows {
-    /// Every part has `columns` columns.
-    pub fn new(parts: Vec<Part>, columns: usize) -> Result<Self> {
-        let mut stack = Self { parts: Vec::new(), runs: Vec::new(), columns };
-        for (matrix, taken) in parts {
-            match taken {
-                None => stack.push_run(0, matrix.dims2()?.0),
-                Some(taken) => {
-                    for run in taken.chunk_by(|row, next| row + 1 == *next) {
-                        stack.push_run(run[0] as usize, run.len());
-                    }
+impl<M: ?Sized> Stack<M> {
+    fn new(row_length: usize) -> Self {
+        Self { parts: Vec::new(), runs: Vec::new(), row_length }
+    }
+
+    fn push(&mut self, all_rows: usize, (matrix, taken): Part<M>) {
+        match taken {
+            None => self.push_run(0, all_rows),
+            Some(taken) => {
+                for run in taken.chunk_by(|row, next| row + 1 == *next) {
+                    self.push_run(run[0] as usize, run.len());
                 }
             }
-            stack.parts.push(matrix);
         }
-        Ok(stack)
+        self.parts.push(matrix);
     }
 
     fn rows(&self) -> usize {
@@ -53,30 +53,77 @@ impl StackedRows {
         &self,
         first: usize,
         out: &mut [T],
-        read_part: impl Fn(&dyn HostMatrix, usize, &mut [T]) -> Result<()>,
+        read_part: impl Fn(&M, usize, &mut [T]) -> Result<()>,
     ) -> Result<()> {
-        let end = first + out.len() / self.columns;
+        let end = first + out.len() / self.row_length;
         let runs = &self.runs[self.runs.partition_point(|run| run.rows.end <= first)..];
         for run in runs.iter().take_while(|run| run.rows.start < end) {
             let rows = run.rows.start.max(first)..run.rows.end.min(end);
-            let out = &mut out[(rows.start - first) * self.columns..][..rows.len() * self.columns];
-            read_part(&*self.parts[run.part], run.first_in_part + rows.start - run.rows.start, out)?;
+            let out = &mut out[(rows.start - first) * self.row_length..][..rows.len() * self.row_length];
+            read_part(&self.parts[run.part], run.first_in_part + rows.start - run.rows.start, out)?;
         }
         Ok(())
     }
 }
 
+pub struct StackedRows(Stack<dyn HostMatrix>);
+
+impl StackedRows {
+    /// Every part has `columns` columns.
+    pub fn new(parts: Vec<Part<dyn HostMatrix>>, columns: usize) -> Result<Self> {
+        let mut stack = Stack::new(columns);
+        for part in parts {
+            stack.push(part.0.dims2()?.0, part);
+        }
+        Ok(Self(stack))
+    }
+}
+
 impl HostMatrix for StackedRows {
     fn dims2(&self) -> Result<(usize, usize)> {
-        Ok((self.rows(), self.columns))
+        Ok((self.0.rows(), self.0.row_length))
     }
 
     fn read_f32(&self, first: usize, out: &mut [f32]) -> Result<()> {
-        self.read(first, out, |part, first, out| part.read_f32(first, out))
+        self.0.read(first, out, |part, first, out| part.read_f32(first, out))
     }
 
     fn read_bf16(&self, first: usize, out: &mut [bf16]) -> Result<()> {
-        self.read(first, out, |part, first, out| part.read_bf16(first, out))
+        self.0.read(first, out, |part, first, out| part.read_bf16(first, out))
+    }
+}
+
+pub struct StackedNarrowRows {
+    stack: Stack<dyn NarrowMatrix>,
+    input_order: Option<Vec<u32>>,
+}
+
+impl StackedNarrowRows {
+    /// Every part has the same layout, and its columns in `input_order`.
+    pub fn new(parts: Vec<Part<dyn NarrowMatrix>>, input_order: Option<Vec<u32>>) -> Self {
+        let mut stack = Stack::new(parts[0].0.layout().row_words());
+        for part in parts {
+            stack.push(part.0.rows(), part);
+        }
+        Self { stack, input_order }
+    }
+}
+
+impl NarrowMatrix for StackedNarrowRows {
+    fn rows(&self) -> usize {
+        self.stack.rows()
+    }
+
+    fn layout(&self) -> Layout {
+        self.stack.parts[0].layout()
+    }
+
+    fn input_order(&self) -> Option<&[u32]> {
+        self.input_order.as_deref()
+    }
+
+    fn read_rows(&self, first: usize, out: &mut [u32]) -> Result<()> {
+        self.stack.read(first, out, |part, first, out| part.read_rows(first, out))
     }
 }
 
@@ -105,7 +152,7 @@ mod tests {
 
         let order = vec![4, 0, 1, 2, 2];
         let transposed = values.get(0)?.narrow(0, 1, COLUMNS)?.t()?;
-        let parts: Vec<Part> = vec![
+        let parts: Vec<Part<dyn HostMatrix>> = vec![
             (Box::new(file.tensor("bf16")?.slice(1)?), None),
             (Box::new(file.tensor("f16")?.slice(0)?), Some(order.clone())),
             (Box::new(transposed.clone()), None),

@@ -2,21 +2,26 @@
 
 use std::ops::Range;
 
-use anyhow::Result;
-use ibb_kernels::{DeltaNetShape, Quantisation};
-use indexmap::IndexMap;
+use anyhow::{Result, ensure};
+use ibb_kernels::{DeltaNetShape, Layout};
+use indexmap::{IndexMap, IndexSet};
 
 use super::layers::{WeightTypes, Weights};
 use super::loader::{MatrixInput, MoeVectors, WeightSource};
-use super::tensors::{ExpertTensors, RowSlice, Tensors};
+use super::stored_matrix::StoredMatrix;
+use super::tensors::{ExpertTensors, HEAD, RowSlice, Tensors};
 use crate::model::config::spec::ModelSpec;
 
-/// Backends keep matrices in bf16.
+/// Backends keep plain floats in bf16.
 const WEIGHT_BYTES: usize = 2;
+pub const PLAIN_FORMAT: &str = "bf16";
+/// No norm or bias comes near this length. A damaged config must not exhaust memory.
+const MAX_SMALL_VALUES: usize = 1 << 26;
 
 struct NoWeights;
 
 impl WeightTypes for NoWeights {
+    type Table = ();
     type Matrix = ();
     type GatedMatrix = ();
     type Vector = ();
@@ -25,25 +30,84 @@ impl WeightTypes for NoWeights {
     type Experts = ();
 }
 
+/// Some weights, and what they take once loaded.
+#[derive(Clone, Copy, Default)]
+pub struct Tally {
+    pub weights: usize,
+    pub narrow_weights: usize,
+    pub bytes: usize,
+}
+
 pub struct WeightStats<'a> {
     model: &'a ModelSpec,
     tensors: &'a dyn Tensors,
-    pub bytes: usize,
-    /// The number of weights in each format; bf16 is `None`.
-    pub formats: IndexMap<Option<Quantisation>, usize>,
-    /// The input and the number of outputs of each matrix, except embeddings and experts.
-    pub matmuls: Vec<(MatrixInput, usize)>,
+    /// The number of weights in each format, by its name.
+    pub formats: IndexMap<&'static str, usize>,
+    pub all: Tally,
+    /// The matrices that are neither tables nor experts.
+    pub dense: Tally,
+    pub experts: Tally,
+    /// The table that gives the logits.
+    pub head: Tally,
+    /// The inputs, the outputs and the layout of each matmul, except the experts'.
+    pub matmuls: IndexSet<(usize, usize, Option<Layout>)>,
+    /// The layouts of a layer's gate and up projections, and of its down projections.
+    pub expert_layouts: IndexSet<[Option<Layout>; 2]>,
+}
+
+impl Tally {
+    fn add(&mut self, other: Self) {
+        self.weights += other.weights;
+        self.narrow_weights += other.narrow_weights;
+        self.bytes += other.bytes;
+    }
+
+    fn plain(weights: usize) -> Self {
+        Self { weights, narrow_weights: 0, bytes: weights * WEIGHT_BYTES }
+    }
+
+    /// The bytes that the weights would take in bf16.
+    pub fn plain_bytes(self) -> usize {
+        self.weights * WEIGHT_BYTES
+    }
 }
 
 impl<'a> WeightStats<'a> {
     pub fn of(model: &'a ModelSpec, layers: Range<usize>, tensors: &'a dyn Tensors) -> Result<Self> {
-        let mut stats = Self { model, tensors, bytes: 0, formats: IndexMap::new(), matmuls: Vec::new() };
+        let none = Tally::default();
+        let mut stats = Self {
+            model,
+            tensors,
+            formats: IndexMap::new(),
+            all: none,
+            dense: none,
+            experts: none,
+            head: none,
+            matmuls: IndexSet::new(),
+            expert_layouts: IndexSet::new(),
+        };
         Weights::read(model, layers, &mut stats).map(|_| stats)
     }
 
-    fn count(&mut self, outputs: usize, (inputs, format): MatrixInput) {
-        *self.formats.entry(format).or_default() += outputs * inputs;
-        self.bytes += format.map_or(outputs * inputs * WEIGHT_BYTES, |format| format.bytes(outputs * inputs));
+    fn count(&mut self, format: &'static str, tally: Tally) -> Tally {
+        *self.formats.entry(format).or_default() += tally.weights;
+        self.all.add(tally);
+        tally
+    }
+
+    fn count_matrix(&mut self, matrix: &StoredMatrix) -> Tally {
+        let mut total = Tally::default();
+        for (rows, format) in matrix.formats() {
+            let weights = rows * matrix.inputs;
+            total.add(match format {
+                None => self.count(PLAIN_FORMAT, Tally::plain(weights)),
+                Some(format) => self.count(
+                    format.name,
+                    Tally { weights, narrow_weights: weights, bytes: rows * format.layout.row_bytes() },
+                ),
+            });
+        }
+        total
     }
 }
 
@@ -51,18 +115,36 @@ impl WeightSource<NoWeights> for WeightStats<'_> {
     fn floats(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
         self.tensors.check(name, shape)?;
         let length = shape.iter().product();
-        self.count(1, (length, None));
+        ensure!(length <= MAX_SMALL_VALUES, "tensor {name} would have {length} values");
+        self.count(PLAIN_FORMAT, Tally::plain(length));
         Ok(vec![0.0; length])
     }
 
     fn embedding_table(&mut self, name: &str, rows: usize, width: usize) -> Result<()> {
-        self.tensors.check(name, &[rows, width]).map(|()| self.count(rows, (width, None)))
+        let table = self.tensors.table(name, [rows, width])?;
+        let tally = self.count_matrix(&table);
+        if name == if self.model.tied_head { self.model.names.embedding } else { HEAD } {
+            self.head = tally;
+        }
+        // A narrow table is looked up by the kernels that multiply it.
+        self.matmuls.extend(table.layout().map(|layout| (width, rows, Some(layout))));
+        Ok(())
     }
 
     fn matrix(&mut self, parts: &[RowSlice], matrix_input: MatrixInput) -> Result<()> {
-        parts.iter().try_for_each(|part| self.tensors.check(&part.weight(), &[part.rows, matrix_input.0]))?;
-        self.count(RowSlice::outputs(parts), matrix_input);
-        self.matmuls.push((matrix_input, RowSlice::outputs(parts)));
+        let matrix = RowSlice::stack(parts, matrix_input, self.tensors)?;
+        let tally = self.count_matrix(&matrix);
+        self.dense.add(tally);
+        let (inputs, outputs, rank) = (matrix.inputs, matrix.rows(), matrix.rank());
+        let pieces =
+            Vec::from_iter(matrix.formats().map(|(rows, format)| (rows, format.map(|format| format.layout))));
+        for run in pieces.chunk_by(|a, b| a.1 == b.1) {
+            self.matmuls.insert((inputs, run.iter().map(|(rows, _)| rows).sum(), run[0].1));
+        }
+        if rank > 0 {
+            self.count(PLAIN_FORMAT, Tally::plain(rank * (inputs + outputs)));
+            self.matmuls.extend([(inputs, rank, None), (rank, outputs, None)]);
+        }
         Ok(())
     }
 
@@ -82,14 +164,13 @@ impl WeightSource<NoWeights> for WeightStats<'_> {
         Ok(())
     }
 
-    fn experts(
-        &mut self,
-        experts @ ExpertTensors { moe, hidden, .. }: &ExpertTensors,
-        _: MoeVectors,
-    ) -> Result<()> {
-        experts.check(self.tensors)?;
-        self.count(moe.count * 2 * moe.width, self.model.matrix_input(*hidden));
-        self.count(moe.count * hidden, self.model.matrix_input(moe.width));
+    fn experts(&mut self, experts: &ExpertTensors, _: MoeVectors) -> Result<()> {
+        let kinds = experts.matrices(self.model, self.tensors)?;
+        for matrix in kinds.iter().flatten() {
+            let tally = self.count_matrix(matrix);
+            self.experts.add(tally);
+        }
+        self.expert_layouts.insert(kinds.each_ref().map(|all| all[0].layout()));
         Ok(())
     }
 }

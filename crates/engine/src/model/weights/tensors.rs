@@ -1,39 +1,52 @@
 //! Where tensors come from, and how a matrix or a layer's experts are put together from them.
 
 use anyhow::Result;
-use candle_core::Tensor;
-use ibb_kernels::HostMatrix;
 
-use super::file_tensor::FileTensor;
-use super::stacked_rows::StackedRows;
+use super::loader::MatrixInput;
+use super::stored_matrix::StoredMatrix;
 use crate::model::config::spec::{ModelSpec, Moe, MoeKind};
 
 pub const HEAD: &str = "lm_head.weight";
 
-/// Gives one tensor at a time, so that loading never holds a whole model on the host. Names are relative
-/// to the decoder's prefix, except for [`HEAD`].
+/// One expert's matrix in a stack of them.
+#[derive(Clone, Copy)]
+pub struct StackSlice {
+    pub index: usize,
+    pub count: usize,
+    /// Whether a matrix of plain floats has a row for each input there.
+    pub is_transposed: bool,
+}
+
+impl StackSlice {
+    /// The shape of the tensor of plain floats that has a matrix of this shape.
+    pub fn stored_shape(slice: Option<Self>, [outputs, inputs]: [usize; 2]) -> Vec<usize> {
+        match slice {
+            None => vec![outputs, inputs],
+            Some(Self { count, is_transposed: false, .. }) => vec![count, outputs, inputs],
+            Some(Self { count, .. }) => vec![count, inputs, outputs],
+        }
+    }
+}
+
+/// Gives one tensor at a time, so that loading never holds a whole model on the host. Names and layouts are
+/// those of `transformers`, relative to the decoder's prefix except for [`HEAD`].
 pub trait Tensors: Send + Sync {
     fn has(&self, name: &str) -> bool;
+    /// Checks a small tensor without reading it.
     fn check(&self, name: &str, shape: &[usize]) -> Result<()>;
-    /// Fails if the text model has a tensor that [`Self::check`] was never asked about.
+    /// Reads a small tensor as a flat list.
+    fn floats(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>>;
+    /// Checks a matrix of `[outputs, inputs]`, without reading it.
+    fn matrix(&self, name: &str, shape: [usize; 2], slice: Option<StackSlice>) -> Result<StoredMatrix<'_>>;
+    /// Fails if the text model has a tensor that was never checked.
     fn check_all_used(&self, _: &ModelSpec) -> Result<()> {
         Ok(())
     }
-    fn load(&self, name: &str, shape: &[usize]) -> Result<Tensor>;
-    /// Loads the slice at one index of the tensor's first axis.
-    fn load_slice(&self, name: &str, shape: &[usize], index: usize) -> Result<Tensor>;
 
-    /// Opens the tensor where it is stored, unless it must first be dequantised, adapted or generated.
-    fn in_file(&self, _name: &str) -> Result<Option<FileTensor>> {
-        Ok(None)
-    }
-
-    /// Gives a matrix for a backend to read, and loads it only if that cannot be done from its file.
-    fn matrix(&self, name: &str, shape: [usize; 2]) -> Result<Box<dyn HostMatrix>> {
-        Ok(match self.in_file(name)? {
-            Some(stored) => Box::new(stored),
-            None => Box::new(self.load(name, &shape)?),
-        })
+    /// Finds a matrix whose rows are looked up, for which it must be in one piece.
+    fn table(&self, name: &str, shape: [usize; 2]) -> Result<StoredMatrix<'_>> {
+        let table = self.matrix(name, shape, None)?;
+        Ok(if table.is_plain() { table } else { table.dequantized() })
     }
 }
 
@@ -47,19 +60,17 @@ pub struct RowSlice {
 }
 
 impl RowSlice {
-    pub fn weight(&self) -> String {
-        format!("{}.weight", self.module)
-    }
-
-    pub fn outputs(parts: &[Self]) -> usize {
-        parts.iter().map(|part| part.taken.as_ref().map_or(part.rows, Vec::len)).sum()
-    }
-
     /// Concatenates the parts' rows into one matrix.
-    pub fn stack(parts: &[Self], inputs: usize, tensors: &dyn Tensors) -> Result<Box<dyn HostMatrix>> {
-        let open =
-            |part: &Self| Ok((tensors.matrix(&part.weight(), [part.rows, inputs])?, part.taken.clone()));
-        Ok(Box::new(StackedRows::new(parts.iter().map(open).collect::<Result<_>>()?, inputs)?))
+    pub fn stack<'a>(
+        parts: &[Self],
+        (inputs, quantisation): MatrixInput,
+        tensors: &'a dyn Tensors,
+    ) -> Result<StoredMatrix<'a>> {
+        let find = |Self { module, rows, taken }: &Self| {
+            let matrix = tensors.matrix(&format!("{module}.weight"), [*rows, inputs], None)?;
+            Ok(taken.as_ref().map(|taken| matrix.take(taken)).unwrap_or(matrix))
+        };
+        Ok(StoredMatrix::stack(parts.iter().map(find).collect::<Result<_>>()?).quantised(quantisation))
     }
 }
 
@@ -77,53 +88,42 @@ pub struct ExpertTensors {
 }
 
 impl ExpertTensors {
-    /// The names and shapes of the gates with the up projections, and of the down projections.
-    fn stacks(&self) -> [(String, [usize; 3]); 2] {
-        let Moe { count, width, kind, .. } = self.moe;
-        [("gate_up_proj", 2 * width, self.hidden), ("down_proj", self.hidden, width)].map(
-            |(name, outputs, inputs)| {
-                let shape =
-                    if kind == MoeKind::Biased { [count, inputs, outputs] } else { [count, outputs, inputs] };
-                (format!("{}.{name}", self.module), shape)
-            },
-        )
+    fn own_name(&self, expert: usize, projection: &str) -> String {
+        format!("{}.{expert}.{projection}_proj.weight", self.module)
     }
 
-    fn own(&self, expert: usize) -> [(String, [usize; 2]); 3] {
-        let (width, hidden) = (self.moe.width, self.hidden);
-        [("gate", [width, hidden]), ("up", [width, hidden]), ("down", [hidden, width])]
-            .map(|(name, shape)| (format!("{}.{expert}.{name}_proj.weight", self.module), shape))
-    }
-
-    fn is_stacked(&self, tensors: &dyn Tensors) -> bool {
-        !tensors.has(&self.own(0)[0].0)
-    }
-
-    pub fn check(&self, tensors: &dyn Tensors) -> Result<()> {
-        if self.is_stacked(tensors) {
-            return self.stacks().iter().try_for_each(|(name, shape)| tensors.check(name, shape));
+    fn stored<'a>(&self, index: usize, tensors: &'a dyn Tensors) -> Result<[StoredMatrix<'a>; 2]> {
+        let (Moe { count, width, kind, .. }, hidden) = (self.moe, self.hidden);
+        if tensors.has(&self.own_name(0, "gate")) {
+            let own = |projection, shape| tensors.matrix(&self.own_name(index, projection), shape, None);
+            let gate_up = vec![own("gate", [width, hidden])?, own("up", [width, hidden])?];
+            return Ok([StoredMatrix::stack(gate_up), own("down", [hidden, width])?]);
         }
-        (0..self.moe.count)
-            .flat_map(|expert| self.own(expert))
-            .try_for_each(|(name, shape)| tensors.check(&name, &shape))
+        let is_transposed = kind == MoeKind::Biased;
+        let slice = Some(StackSlice { index, count, is_transposed });
+        let stacked = |name, shape| tensors.matrix(&format!("{}.{name}", self.module), shape, slice);
+        let gate_up = stacked("gate_up_proj", [2 * width, hidden])?;
+        let gate_up = if is_transposed { gate_up.take(&gate_first(width)) } else { gate_up };
+        Ok([gate_up, stacked("down_proj", [hidden, width])?])
     }
 
-    /// Gives an expert's fused gate and up projection, and its down projection.
-    pub fn matrices(&self, expert: usize, tensors: &dyn Tensors) -> Result<[Box<dyn HostMatrix>; 2]> {
-        if !self.is_stacked(tensors) {
-            let [gate, up, down] = self.own(expert).map(|(name, shape)| tensors.matrix(&name, shape));
-            return Ok([Box::new(StackedRows::new(vec![(gate?, None), (up?, None)], self.hidden)?), down?]);
+    /// Finds the experts' fused gate and up projections, and their down projections. One launch multiplies all
+    /// of either kind, so they are dequantised if they differ in format or have a LoRA.
+    pub fn matrices<'a>(
+        &self,
+        model: &ModelSpec,
+        tensors: &'a dyn Tensors,
+    ) -> Result<[Vec<StoredMatrix<'a>>; 2]> {
+        let mut kinds = [Vec::new(), Vec::new()];
+        for index in 0..self.moe.count {
+            for (all, matrix) in kinds.iter_mut().zip(self.stored(index, tensors)?) {
+                let (_, quantisation) = model.matrix_input(matrix.inputs);
+                all.push(matrix.quantised(quantisation));
+            }
         }
-        let is_transposed = self.moe.kind == MoeKind::Biased;
-        let slice = |(name, shape): (String, [usize; 3])| -> Result<Box<dyn HostMatrix>> {
-            Ok(match tensors.in_file(&name)? {
-                _ if is_transposed => Box::new(tensors.load_slice(&name, &shape, expert)?.t()?),
-                Some(stored) => Box::new(stored.slice(expert)?),
-                None => Box::new(tensors.load_slice(&name, &shape, expert)?),
-            })
-        };
-        let [gate_up, down] = self.stacks().map(slice);
-        let order = is_transposed.then(|| gate_first(self.moe.width));
-        Ok([Box::new(StackedRows::new(vec![(gate_up?, order)], self.hidden)?), down?])
+        Ok(kinds.map(|all| {
+            let are_alike = all.iter().all(|matrix| matrix.is_plain() && matrix.layout() == all[0].layout());
+            if are_alike { all } else { all.into_iter().map(StoredMatrix::dequantized).collect() }
+        }))
     }
 }

@@ -15,13 +15,15 @@ const OTHER_HEADS: [&str; 6] = ["mtp", "nextn", "medusa", "eagle", "v_head", "va
 const MTP_MODULES: [&str; 2] = ["eh_proj", "enorm"];
 /// The ends of the names of buffers that follow from the config, and of the scales of activations
 /// and caches, which are not quantised here.
-const HARMLESS_ENDS: [&str; 17] = [
+const HARMLESS_ENDS: [&str; 19] = [
     ".inv_freq",
     "_inv_freq",
     ".cos_cached",
     ".sin_cached",
     ".position_ids",
     "input_scale",
+    "input_global_scale",
+    ".weight_shape",
     "output_scale",
     "activation_scale",
     ".q_scale",
@@ -35,7 +37,7 @@ const HARMLESS_ENDS: [&str; 17] = [
     ".masked_bias",
 ];
 /// What a layer that reads another's cache may hold all the same.
-const KEY_MODULES: [&str; 4] = ["k_proj", "v_proj", "k_norm", "v_norm"];
+pub const KEY_MODULES: [&str; 4] = ["k_proj", "v_proj", "k_norm", "v_norm"];
 
 /// The number of a tensor's layer, and its name within that layer.
 fn split_layer<'a>(name: &'a str, prefix: &str) -> Option<(usize, &'a str)> {

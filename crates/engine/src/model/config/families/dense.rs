@@ -58,7 +58,7 @@ pub fn without_rope(config: Config) -> Result<(ModelSpec, Heads)> {
         layer_scalars: false,
         per_layer_input: None,
         names: TensorNames::DEFAULT,
-        fp8_block: None,
+        scheme: None,
         quantisation: None,
         caveat: None,
         ropes: Vec::new(),

@@ -5,10 +5,13 @@ mod gemma;
 mod moe;
 mod qwen;
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
 use crate::model::config::reader::Config;
+use crate::model::config::scheme::Scheme;
 use crate::model::config::spec::ModelSpec;
 
 const TIES: &str = "tie_word_embeddings";
@@ -88,10 +91,11 @@ pub fn describe(config: &Value) -> Result<ModelSpec> {
         }
         (family_of(Config(&text))?.describe)(Config(&text))?
     };
-    let quantisation = outer
-        .section("quantization_config")
-        .or_else(|| outer.section("text_config")?.section("quantization_config"));
-    model.fp8_block = quantisation.map(fp8_block).transpose()?.flatten();
+    let sections = [outer, Config(&config["text_config"])];
+    let quantisation = sections.iter().find_map(|config| {
+        config.section(config.first_present(["quantization_config", "compression_config"]))
+    });
+    model.scheme = quantisation.map(Scheme::read).transpose()?.map(Arc::new);
     Ok(model)
 }
 
@@ -104,17 +108,4 @@ fn refuse_other_uses(config: Config) -> Result<()> {
         bail!("`architectures` names {class}, which does not generate text");
     }
     Ok(())
-}
-
-/// Returns the FP8 block size, if any, and refuses the formats that cannot be dequantised at load.
-fn fp8_block(quantisation: Config) -> Result<Option<[usize; 2]>> {
-    match quantisation.or("quant_method", "an unnamed method".to_owned())?.as_str() {
-        "fp8" | "fbgemm_fp8" | "mxfp4" => quantisation.optional("weight_block_size"),
-        "compressed-tensors" if quantisation.0["format"] == "float-quantized" => {
-            Config(&quantisation.0["config_groups"]["group_0"]["weights"]).optional("block_structure")
-        }
-        method => bail!(
-            "the weights are quantised with {method}, which is not read; use the model's bf16 or FP8 checkpoint, with --quantize if it would not fit"
-        ),
-    }
 }
