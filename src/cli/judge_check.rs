@@ -12,7 +12,7 @@ use crate::settings::{JudgeCommand, JudgeOrigin};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A preset, a hub id with @revision if wanted, or a folder
+    /// A preset, a folder, a GGUF file, or owner/name[:Q4_K_M][@revision]
     #[arg(long, value_name = "MODEL")]
     judge: String,
     /// Use the separate set of transcripts that is kept for improving a --judge-prompt

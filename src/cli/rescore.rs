@@ -29,7 +29,7 @@ pub struct GradeArguments {
 pub struct RejudgeArguments {
     #[command(flatten)]
     run: RunFlags,
-    /// The new judge: a preset, a hub id with @revision if wanted, or a folder
+    /// The new judge: a preset, a folder, a GGUF file, or owner/name[:Q4_K_M][@revision]
     #[arg(long, value_name = "MODEL")]
     judge: String,
     /// The new run's folder name, under --results

@@ -21,7 +21,7 @@ use crate::settings::{CandidateOptions, JudgeOrigin, LoadOptions, RunName, Setti
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The candidate: a preset, a hub id with @revision if wanted, or a folder; repeat it to compare several
+    /// The candidate: a preset, a folder, a GGUF file, or owner/name[:Q4_K_M][@revision]; repeat it to compare several
     #[arg(long, required = true, value_name = "MODEL")]
     model: Vec<String>,
     /// The judge, named like the candidate [default: the bundle's, else the first candidate if it is fit, else none]

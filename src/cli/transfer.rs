@@ -20,7 +20,7 @@ const OWN_FILES: &str = "Your own files (`pull` checks them, and `bundle` also c
 
 #[derive(clap::Args)]
 pub struct PullArguments {
-    /// A candidate: a preset, a hub id with @revision if wanted, or a folder; may be repeated
+    /// A candidate: a preset, a folder, a GGUF file, or owner/name[:Q4_K_M][@revision]; may be repeated
     #[arg(long, required = true, value_name = "MODEL")]
     model: Vec<String>,
     /// The judge, named like the candidate

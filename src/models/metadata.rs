@@ -86,5 +86,6 @@ fn early_files(files: &ModelFiles, adapter: Option<&Path>) -> Vec<PathBuf> {
     let tokenizers = own.into_iter().chain(adapter).map(|dir| dir.join("tokenizer.json"));
     let others =
         own.map(|_| files.config_path()).into_iter().chain(adapter.into_iter().flat_map(Adapter::files));
-    others.chain(tokenizers).filter(|path| path.is_file()).collect()
+    let scheme = own.map(|dir| dir.join(ibb_files::ModelFolder::QUANT_CONFIG));
+    others.chain(tokenizers).chain(scheme).filter(|path| path.is_file()).collect()
 }

@@ -115,8 +115,9 @@ fn format_note(model: &StoredModel) -> Option<String> {
     let shares = Vec::from_iter(shares).join(", ");
     match model.spec.quantisation {
         Some(format) => Some(format!(
-            "is quantised to {} ({shares}), so its replies are not the bf16 model's.",
-            format.name()
+            "is quantised to {} ({shares}){}, so its replies are not the bf16 model's.",
+            format.name(),
+            if model.spec.scheme.is_some() { " from a checkpoint that was already quantised" } else { "" }
         )),
         None => model
             .narrow_format()

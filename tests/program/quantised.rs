@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::common::hub::Hub;
+use crate::common::hub::{COMMIT, Hub};
 use crate::common::{Scratch, copy_folder, in_project};
 
 const RUN: &str = "run --cases starter --limit 1 --passes 1 --max-tokens 24 --judge-reasoning-tokens 0 --accept-judge --json";
@@ -43,6 +43,7 @@ fn a_quantised_checkpoint_is_named_and_repeats_under_any_batching() {
     assert!(notices.contains("is a quantised checkpoint") && !notices.contains("activations"), "{notices}");
     assert_eq!(run("batched", "--model gptq4 --threads 2").0, alone);
     assert_ne!(run("tuned", "--model gptq4 --adapter gptq4+lora").0, alone);
+    scratch.run(&format!("{RUN} --model gptq4 --quantize q8_0")).exits(2).says("already quantised, to int4");
     assert!(run("both", "--model w8a8").1.contains("activations"));
 }
 
@@ -88,6 +89,7 @@ fn a_tag_fetches_one_quantisation_which_then_runs_offline_and_from_a_bundle() {
     fs::remove_dir_all(hub.scratch.path("hf-home")).unwrap();
     let from_bundle = RUN.replace("--cases starter", "--bundle packed --run-id bundled");
     hub.scratch.run(&from_bundle).exits(0);
+    hub.scratch.run(&format!("{from_bundle} {model}@{COMMIT}")).exits(0);
     let transcripts = |run_id| hub.scratch.stored(run_id, &["transcript.json"]);
     assert_eq!(transcripts("bundled"), transcripts("online"));
 }

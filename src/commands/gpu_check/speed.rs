@@ -114,7 +114,7 @@ fn time(
         Err(refusal) => return Ok(Finding::new(name, Status::Skipped, format!("{refusal:#}"))),
     };
     let Allocation { cache_bytes, plan, stages, .. } = &allocation;
-    let (profile, vocabulary) = (&machine.devices.profile, model.spec.vocabulary);
+    let (profile, vocabulary) = (&allocation.profile, model.spec.vocabulary);
     let full_batch = workload.full_batch(&model.spec.pools(), *cache_bytes).min(profile.max_conversations);
     let concurrency = concurrency.unwrap_or(allocation.concurrency);
 

@@ -102,7 +102,7 @@ pub fn play(
         let mut engine = Engine::new(
             Box::new(Gpu::new(pools, regularity.unwrap_or(0.0), sender)),
             pools,
-            placer.profile.step_rows,
+            allocation.profile.step_rows,
         );
         engine.expect_growth(allocation.plan.expected_growth);
         engine.speculate(&allocation.step_seconds);

@@ -15,6 +15,7 @@ use crate::options::ChatOptions;
 use crate::template::Template;
 use crate::template::quirks::TemplateQuirks;
 use crate::template::sandbox::Sandbox;
+use crate::tokenizer::gguf::first_token;
 use crate::tokenizer::{self, TokenizerOrigin, markers_of};
 
 impl Chat {
@@ -65,6 +66,12 @@ impl Chat {
             template,
             dialect,
             knows_dialect: known_dialect.is_some(),
+            first_token: files
+                .gguf
+                .as_ref()
+                .and_then(|gguf| first_token(&gguf.metadata))
+                .unwrap_or_default()
+                .to_owned(),
             stop_tokens: Vec::new(),
             stop_strings: Vec::new(),
             generation: GenerationConfig::read(files, &folders)?,

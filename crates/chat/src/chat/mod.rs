@@ -29,6 +29,8 @@ use crate::tokenizer::TokenizerOrigin;
 
 #[derive(Clone)]
 pub struct Chat {
+    /// What a GGUF model's prompts start with, whether or not its template writes it. It may be empty.
+    first_token: String,
     pub template: Template,
     pub dialect: Dialect,
     /// Whether the dialect was detected or named. If not, `dialect` is a default that supplies only
@@ -61,8 +63,11 @@ pub struct Prompt {
 impl Chat {
     /// Renders and tokenises the whole conversation, as a server does.
     pub fn prompt(&self, messages: &[Value], tools: &[Value], date: &str) -> Result<Prompt> {
-        let Rendered { text, moved_text } =
+        let Rendered { mut text, moved_text } =
             self.quirks.render(&self.template, &self.dialect, messages, tools, date)?;
+        if !text.starts_with(&self.first_token) {
+            text.insert_str(0, &self.first_token);
+        }
         Ok(Prompt {
             tokens: self.encode(&text)?,
             opens_reasoning: self.dialect.opens_reasoning(&text),

@@ -13,6 +13,7 @@ use tokenizers::{AddedToken, Tokenizer};
 
 use super::class::{MISTRAL_PATTERN, QWEN2_PATTERN, QWEN3_5_PATTERN};
 
+const NORMAL: i32 = 1;
 const UNKNOWN: i32 = 2;
 const CONTROL: i32 = 3;
 const USER_DEFINED: i32 = 4;
@@ -95,6 +96,15 @@ pub fn tokenizer(metadata: &Value) -> Result<Tokenizer> {
     let adds_space = key(metadata, "add_space_prefix").as_bool().unwrap_or(model == "llama");
     let merges = match model {
         "llama" => merges_by_score(&tokens, &list(metadata, "scores")?),
+        // The converter leaves an empty list out.
+        "gpt2"
+            if tokens
+                .iter()
+                .zip(&types)
+                .all(|(token, &kind)| kind != NORMAL || token.chars().count() == 1) =>
+        {
+            Vec::new()
+        }
         "gpt2" | "gemma4" => listed_merges(metadata)?,
         other => bail!("`tokenizer.ggml.model` is {other}, which is not implemented"),
     };
@@ -129,12 +139,26 @@ pub fn tokenizer(metadata: &Value) -> Result<Tokenizer> {
     let mut tokenizer: Tokenizer = steps.to_string().parse().map_err(failed)?;
     tokenizer.with_model(bpe.build().map_err(failed)?);
     let added = tokens.iter().zip(types).filter(|(_, kind)| [UNKNOWN, CONTROL, USER_DEFINED].contains(kind));
-    tokenizer
-        .add_tokens(
-            added.map(|(&token, kind)| AddedToken::from(token, kind != USER_DEFINED).normalized(false)),
-        )
-        .map_err(failed)?;
+    // The file has no key for it, so llama.cpp knows by the name that Phi-3's markers swallow white space.
+    let name = metadata["general.name"].as_str().unwrap_or_default().to_lowercase();
+    let is_phi3 = name.contains("phi-3") || name.contains("phi3");
+    let added = added.map(|(&token, kind)| {
+        let strips = is_phi3 && !["<unk>", "<s>", "<|endoftext|>"].contains(&token);
+        AddedToken::from(token, kind != USER_DEFINED).normalized(false).rstrip(strips)
+    });
+    tokenizer.add_tokens(added).map_err(failed)?;
     Ok(tokenizer)
+}
+
+/// The token that llama.cpp puts first in every prompt. Some exporters take it out of the template.
+pub fn first_token(metadata: &Value) -> Option<&str> {
+    let [model, pre] = ["model", "pre"].map(|name| key(metadata, name).as_str().unwrap_or_default());
+    let by_default = model == "llama"
+        || matches!(pre, "llama3" | "llama-v3" | "llama-bpe" | "falcon3" | "tekken" | "pixtral");
+    let is_added = key(metadata, "add_bos_token").as_bool().unwrap_or(by_default);
+    let id =
+        key(metadata, "bos_token_id").as_u64().filter(|_| is_added || [model, pre].contains(&"gemma4"))?;
+    key(metadata, "tokens")[id as usize].as_str()
 }
 
 /// What `tokenizer_config.json` would say: the special tokens and the templates.
@@ -169,7 +193,23 @@ mod tests {
     use std::fs;
     use std::path::PathBuf;
 
-    use ibb_files::gguf::Header;
+    use ibb_files::gguf::{Gguf, Header};
+
+    #[test]
+    fn the_first_token_is_added_where_the_file_or_its_kind_of_vocabulary_asks() {
+        for (pre, is_added, expected) in [
+            ("llama-bpe", None, Some("<s>")),
+            ("llama-bpe", Some(false), None),
+            ("qwen2", None, None),
+            ("qwen2", Some(true), Some("<s>")),
+        ] {
+            let metadata = serde_json::json!({
+                "tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": pre, "tokenizer.ggml.tokens": ["a", "<s>"],
+                "tokenizer.ggml.bos_token_id": 1, "tokenizer.ggml.add_bos_token": is_added,
+            });
+            assert_eq!(super::first_token(&metadata), expected, "{pre} {is_added:?}");
+        }
+    }
 
     /// llama.cpp's source has released vocabularies, each with texts and the ids that it gives them.
     #[test]
@@ -177,9 +217,12 @@ mod tests {
     fn the_ids_are_those_of_llama_cpp() {
         let folder = PathBuf::from(std::env::var_os("IBB_LOCAL_VOCABULARIES").unwrap());
         let mut faults = Vec::new();
-        for name in ["llama-bpe", "llama-spm", "qwen2", "qwen35", "gemma-4", "phi-3", "gpt-2", "command-r", "refact"] {
+        for name in
+            ["llama-bpe", "llama-spm", "qwen2", "qwen35", "gemma-4", "phi-3", "gpt-2", "command-r", "refact"]
+        {
             let file = |ending: &str| folder.join(format!("ggml-vocab-{name}.gguf{ending}"));
-            let tokenizer = super::tokenizer(&Header::of_file(&file("")).unwrap().metadata).unwrap();
+            let tokenizer =
+                super::tokenizer(&Gguf::open(&file(""), Header::of_file).unwrap().metadata).unwrap();
             let [texts, ids] = [".inp", ".out"].map(|ending| fs::read_to_string(file(ending)).unwrap());
             assert!(ids.lines().count() > 20);
             for (text, ids) in texts.split("\n__ggml_vocab_test__\n").zip(ids.lines()) {

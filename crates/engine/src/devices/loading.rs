@@ -88,7 +88,7 @@ impl Machine {
             match sized.and_then(|(pools, copy)| Ok((copy.decoders(&pools)?, pools))) {
                 Ok((decoders, pools)) => replicas.extend(decoders.into_iter().map(|decoder| Replica {
                     devices: devices.clone(),
-                    engine: Engine::new(decoder, &pools, self.devices.profile.step_rows),
+                    engine: Engine::new(decoder, &pools, allocation.profile.step_rows),
                 })),
                 Err(error) => errors.push(self.loading_error(error, devices)),
             }
@@ -124,7 +124,7 @@ impl Machine {
         let sizing = CacheSizing {
             spec: &model.spec,
             workload: allocation.workload,
-            profile: self.devices.profile,
+            profile: allocation.profile,
             stages: stages.collect(),
         };
         let (budget, pools) = sizing.size()?;

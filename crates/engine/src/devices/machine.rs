@@ -11,7 +11,7 @@ use super::ceilings::{Ceilings, CeilingsOrigin};
 use super::forecast::{Demand, Forecast};
 use super::list::DeviceList;
 use super::memory_planner::MemoryNeed;
-use super::opened::{DeviceChoice, Devices};
+use super::opened::{DeviceChoice, DeviceProfile, Devices};
 use super::placement::Placer;
 use super::{cpu, cuda};
 use crate::engine::Engine;
@@ -62,6 +62,8 @@ pub struct Machine {
 pub struct Allocation {
     /// The work that the KV cache is sized for, here and again once the weights are loaded.
     pub workload: Workload,
+    /// The devices' profile, with shorter steps if the model would not fit otherwise.
+    pub profile: DeviceProfile,
     /// The KV cache budget of each engine.
     pub cache_bytes: usize,
     /// The most trials in play at once, on all engines together.

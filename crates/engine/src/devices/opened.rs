@@ -45,6 +45,12 @@ impl DeviceChoice {
 }
 
 impl DeviceProfile {
+    /// The profile for a model that leaves no room for the activations of full steps, if they are counted.
+    pub fn with_short_steps(self) -> Option<Self> {
+        let (step_rows, max_conversations) = (self.step_rows.min(256), self.max_conversations.min(32));
+        self.counts_activations.then_some(Self { step_rows, max_conversations, ..self })
+    }
+
     /// The activations of a full step, unless the reserve covers them.
     pub(super) fn activation_bytes(&self, spec: &ModelSpec, has_head: bool) -> usize {
         let logits = usize::from(has_head) * self.max_conversations * spec.vocabulary * size_of::<f32>();

@@ -112,7 +112,7 @@ impl Placer {
             timer: self.timer(cost, &allocation.stages),
             count: self.engine_count(&allocation.stages),
             pools: &allocation.plan.pools,
-            step_rows: self.profile.step_rows,
+            step_rows: allocation.profile.step_rows,
             concurrency: allocation.concurrency,
         };
         engines.forecast(demand)
@@ -129,8 +129,21 @@ impl Placer {
         other_phase: Option<Demand>,
     ) -> Result<Allocation> {
         self.resources.devices.check()?;
+        let place = |profile| self.allocate_with(profile, name, cost, workload, demand, other_phase);
+        place(self.profile).or_else(|error| self.profile.with_short_steps().map_or(Err(error), place))
+    }
+
+    fn allocate_with(
+        &self,
+        profile: DeviceProfile,
+        name: &str,
+        cost: &Cost,
+        workload: Workload,
+        demand: Demand,
+        other_phase: Option<Demand>,
+    ) -> Result<Allocation> {
         // A backend that holds its weights in f32 keeps none narrow.
-        let (weight_bytes, layer_bytes) = match self.profile.size_factor {
+        let (weight_bytes, layer_bytes) = match profile.size_factor {
             1 => (cost.weight_bytes, &cost.layer_bytes),
             _ => (cost.plain_bytes.0, &cost.plain_bytes.1),
         };
@@ -139,7 +152,7 @@ impl Placer {
             weight_bytes,
             layer_bytes,
             workload,
-            profile: self.profile,
+            profile,
             free_bytes: self.free_bytes.iter().copied().min().context("there is no device")?,
         };
         let given = self.resources.cache_bytes;
@@ -214,13 +227,14 @@ impl Placer {
         })?;
 
         let engines = self.engine_count(&stages);
-        let per_engine = self.profile.max_conversations;
+        let per_engine = planner.profile.max_conversations;
         let concurrency = self.resources.concurrency.unwrap_or(engines * per_engine);
         let timer = self.timer(cost, &stages);
         let decode_step = |rows: usize| timer.seconds(&demand.step(&cost.pools, 0.0, rows as f64));
         let drafted_rows = if self.resources.no_speculation { 0 } else { per_engine + 1 };
         let mut allocation = Allocation {
             workload: planner.workload,
+            profile: planner.profile,
             cache_bytes,
             concurrency,
             engine_concurrency: concurrency.div_ceil(engines).max(per_engine.min(concurrency)),

@@ -13,7 +13,7 @@ mod weights;
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 pub use config::families::FAMILIES;
 pub use config::families::describe as describe_config;
 use config::reader::Config;
@@ -40,10 +40,13 @@ fn read_spec(files: &ModelFolder) -> Result<ModelSpec> {
         return weights::gguf::check_types(gguf).map(|()| spec);
     }
     let mut spec = describe_config(&files.config)?;
-    if spec.scheme.is_none() {
-        let beside = files.optional_json(ModelFolder::QUANT_CONFIG)?;
-        let scheme = Config(&beside).section("quantization").map(Scheme::read).transpose();
-        spec.scheme = scheme.context(ModelFolder::QUANT_CONFIG)?.map(Arc::new);
+    let beside = files.optional_json(ModelFolder::QUANT_CONFIG)?;
+    match (&mut spec.scheme, Config(&beside).section("quantization")) {
+        (Some(own), Some(beside)) => Arc::make_mut(own).read_cache(beside),
+        (None, Some(beside)) => {
+            spec.scheme = Some(Arc::new(Scheme::read(beside).context(ModelFolder::QUANT_CONFIG)?));
+        }
+        (_, None) => {}
     }
     Ok(spec)
 }
@@ -58,9 +61,25 @@ pub fn describe(files: &ModelFolder) -> Result<ModelSpec> {
     })
 }
 
+/// Rounding twice would put the first format's loss down to the second. FP8 and MXFP4 are how some models are
+/// first released, so those may be quantised.
+fn describe_as(files: &ModelFolder, quantisation: Option<Quantisation>) -> Result<ModelSpec> {
+    let spec = describe(files)?;
+    if quantisation.is_some() && (files.gguf.is_some() || spec.scheme.is_some()) {
+        let stored = StoredModel::outline(spec.clone(), files.gguf.as_ref())?.narrow_format();
+        if let Some(format) = stored.filter(|name| !["fp8", "mxfp4"].contains(name)) {
+            bail!(
+                "{} is already quantised, to {format}; leave out --quantize or --judge-quantize, or use its bf16 checkpoint",
+                files.name
+            );
+        }
+    }
+    Ok(ModelSpec { quantisation, ..spec })
+}
+
 /// Counts a model's sizes without its weights.
 pub fn cost_from_config(files: &ModelFolder, quantisation: Option<Quantisation>) -> Result<Cost> {
-    Cost::of_outline(ModelSpec { quantisation, ..describe(files)? }, files.gguf.as_ref())
+    Cost::of_outline(describe_as(files, quantisation)?, files.gguf.as_ref())
         .with_context(|| format!("{} cannot be right; correct its sizes", files.config_path().display()))
 }
 
@@ -70,7 +89,7 @@ pub fn open(
     adapter: Option<Adapter>,
     quantisation: Option<Quantisation>,
 ) -> Result<StoredModel> {
-    let spec = ModelSpec { quantisation, ..describe(files)? };
+    let spec = describe_as(files, quantisation)?;
     let opened = match &files.gguf {
         Some(gguf) => StoredModel::open_gguf(spec, gguf, adapter),
         None => StoredModel::open(spec, &files.weights()?, adapter),

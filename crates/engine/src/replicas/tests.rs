@@ -179,6 +179,7 @@ impl Observer for Record {
 fn allocation((concurrency, engine_concurrency): (usize, usize)) -> Allocation {
     let plan = CachePlan { pools: POOLS.to_vec(), expected_growth: 0 };
     Allocation {
+        profile: crate::devices::GPU_PROFILE,
         workload: crate::Workload { longest: 0, shared: 0, private: 0, group_size: 1 },
         cache_bytes: 0,
         least: MemoryNeed { weights: 0, cache: 0, work: 0 },

@@ -64,6 +64,10 @@ pub fn choose(files: &[String], tag: Option<&str>, owner: &str) -> Result<Option
     if found.is_empty() {
         found = matching(&has_tag);
     }
+    // Some repositories have a model both whole and split.
+    let is_whole = |path: &str| parts_of(path).len() == 1;
+    let whole = Vec::from_iter(found.iter().copied().filter(|path| is_whole(path)));
+    found.retain(|path| is_whole(path) || whole.iter().all(|other| model_name(other) != model_name(path)));
     let list = |paths: &[&String]| Vec::from_iter(paths.iter().map(|path| model_name(path))).join(", ");
     match (found.as_slice(), tag) {
         ([one], _) => Ok(Some((*one).clone())),
@@ -91,6 +95,7 @@ mod tests {
             "README.md",
             "._m-Q5_0.gguf",
             "m-Q4_K_M.gguf",
+            "m-Q4_K_M-00001-of-00002.gguf",
             "m-Q4_K.GGUF",
             "m-UD-Q4_K_XL.gguf",
             "m.bf16.gguf",

@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow};
 use ibb_files::Role;
 
 use super::manifest::{MODELS, Manifest, ModelEntry};
-use crate::names::parse_hub_id;
+use crate::names::{parse_hub_id, split_tag};
 
 pub struct Bundle {
     pub dir: PathBuf,
@@ -21,9 +21,11 @@ impl Bundle {
     /// Finds a model by the name that it was bundled under, its hub id with or without the commit, or its folder.
     pub fn model(&self, name: &str) -> Option<&ModelEntry> {
         let models = || self.manifest.models.iter();
+        let (untagged, tag) = split_tag(name);
+        let tag = tag.map(|tag| format!(":{tag}")).unwrap_or_default();
         let has_id = |model: &&ModelEntry| {
-            parse_hub_id(name).is_some_and(|(id, revision)| {
-                model.id.as_deref() == Some(id)
+            parse_hub_id(&untagged).is_some_and(|(id, revision)| {
+                model.id == Some(format!("{id}{tag}"))
                     && (revision == "main" || model.revision.as_deref() == Some(revision))
             })
         };

@@ -132,7 +132,7 @@ impl Keys<'_> {
             json!({
                 "num_hidden_layers": self.layers,
                 "vocab_size": embedding.1.shape.first(),
-                "intermediate_size": self.first("feed_forward_length")?,
+                "intermediate_size": self.first("feed_forward_length")?.or(self.first("expert_feed_forward_length")?),
                 "num_attention_heads": heads,
                 "num_key_value_heads": self.first("attention.head_count_kv")?.unwrap_or(heads),
                 "head_dim": head_size,

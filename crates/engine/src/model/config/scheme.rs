@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::reader::Config;
 
-const REMEDY: &str = "use the model's bf16 checkpoint, with --quantize if it would not fit, or one of the formats in docs/models.md";
+const REMEDY: &str = "use the model's bf16 checkpoint, with --quantize if it would not fit, or one of the formats in docs/quantised.md";
 /// The class that stands for all of a model's matrices in a list of targets.
 pub const EVERY_MATRIX: &str = "Linear";
 
@@ -118,9 +118,14 @@ impl Scheme {
         for key in ["modules_to_not_convert", "ignore", "exclude_modules", "ignored_layers"] {
             scheme.ignored.extend(config.or(key, Vec::new())?);
         }
-        scheme.quantises_cache =
-            ["kv_cache_scheme", "kv_cache_quant_algo"].iter().any(|key| config.section(key).is_some());
+        scheme.read_cache(config);
         Ok(scheme)
+    }
+
+    /// Notes a quantised KV cache, which ModelOpt may name in its own file alone.
+    pub fn read_cache(&mut self, config: Config) {
+        self.quantises_cache |=
+            ["kv_cache_scheme", "kv_cache_quant_algo"].iter().any(|key| config.section(key).is_some());
     }
 
     fn fp8(&mut self, config: Config) -> Result<()> {

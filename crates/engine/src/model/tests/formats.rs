@@ -112,7 +112,7 @@ fn a_format_that_is_not_read_is_refused_from_the_config() {
         let mut config = tiny_files("llama").config;
         config["quantization_config"] = scheme;
         let error = format!("{:#}", model::describe_config(&config).expect_err(cause));
-        assert!(error.contains(cause) && error.contains("docs/models.md"), "{error}");
+        assert!(error.contains(cause) && error.contains("docs/quantised.md"), "{error}");
     }
 }
 

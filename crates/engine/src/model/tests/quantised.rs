@@ -4,7 +4,7 @@ use candle_core::Device;
 use ibb_kernels::{Cpu, Portable, SimdLevel};
 
 use super::{logits, tiny, tiny_files};
-use crate::model::{self, Quantisation};
+use crate::model::{self, Cost, Quantisation};
 
 fn cpu() -> Cpu {
     Cpu::new(SimdLevel::from_environment().unwrap(), rayon::current_num_threads()).unwrap()
@@ -33,7 +33,7 @@ fn quantised_tiny_models_shrink_and_stay_close() {
         let files = tiny_files(name);
         // Their rows are too short for q4_k, and take q8_0.
         let quantised = model::open(&files, None, Some(Quantisation::Q4K)).unwrap();
-        assert!(quantised.weight_bytes < bf16.weight_bytes * 9 / 10);
+        assert!(quantised.weight_bytes < Cost::new(&bf16).unwrap().plain_bytes.0 * 9 / 10);
         let bf16 = logits(Portable::new(Device::Cpu), &bf16, &expected.tokens, 8);
         let found = divergence(&bf16, &logits(cpu(), &quantised, &expected.tokens, 8));
         assert!((1e-6..0.02).contains(&found), "{name} diverges by {found}");
