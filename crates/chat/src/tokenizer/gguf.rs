@@ -169,7 +169,10 @@ pub fn tokenizer_config(metadata: &Value) -> Value {
     });
     let mut config = json!({ "chat_template": templates });
     for (name, own_name) in [("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")] {
-        if let Some(id) = key(metadata, &format!("{own_name}_token_id")).as_u64() {
+        // Naming a token makes it special, and some files pad with an ordinary one.
+        let is_named =
+            |id: &u64| ["bos", "eos"].contains(&name) || key(metadata, "token_type")[*id as usize] != NORMAL;
+        if let Some(id) = key(metadata, &format!("{own_name}_token_id")).as_u64().filter(is_named) {
             config[format!("{name}_token")] = key(metadata, "tokens")[id as usize].clone();
         }
     }
