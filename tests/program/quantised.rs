@@ -88,7 +88,7 @@ fn a_tag_fetches_one_quantisation_which_then_runs_offline_and_from_a_bundle() {
 
     fs::remove_dir_all(hub.scratch.path("hf-home")).unwrap();
     let from_bundle = RUN.replace("--cases starter", "--bundle packed --run-id bundled");
-    hub.scratch.run(&from_bundle).exits(0);
+    hub.scratch.run(&format!("{from_bundle} {model}")).exits(0);
     hub.scratch.run(&format!("{from_bundle} {model}@{COMMIT}")).exits(0);
     let transcripts = |run_id| hub.scratch.stored(run_id, &["transcript.json"]);
     assert_eq!(transcripts("bundled"), transcripts("online"));
