@@ -123,8 +123,14 @@ fn attention<B: Backend>(criterion: &mut Criterion, backend: &B) {
         let qkv = backend.upload(&projected.narrow(0, 0, rows.len()).unwrap()).unwrap();
         let batch = Batch { rows, ..Batch::default() };
         let mut out = backend.empty_operand().unwrap();
-        let attentions =
-            [Attention { heads, scale: 0.125, window: None, rows: &batch.rows, tables: &tables }];
+        let attentions = [Attention {
+            heads,
+            scale: 0.125,
+            window: None,
+            latent_rank: None,
+            rows: &batch.rows,
+            tables: &tables,
+        }];
         let step = backend.begin(&batch, &attentions, &mut plan).unwrap();
         group.sample_size(10).throughput(Throughput::Elements((4 * keys * heads.query_width()) as u64));
         group.bench_function(name, |bencher| {

@@ -19,7 +19,7 @@ import torch
 import transformers
 from fixtures import layouts
 from fixtures.configs import TINY_VOCABULARY, tiny_configs
-from fixtures.oracle import DECODED, FIXTURES, load_in_bf16, load_oracle, write_expected
+from fixtures.oracle import DECODED, FIXTURES, load_in_bf16, load_oracle, model_class, write_expected
 from gpu_check.checkpoints import randomise
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -44,11 +44,13 @@ def write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
-def make_tiny() -> None:
+def make_tiny(only: list[str]) -> None:
     for name, config in tiny_configs().items():
+        if only and name not in only:
+            continue
         torch.manual_seed(7)
         folder = FIXTURES / "tiny" / name
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        model = model_class(config).from_config(config)
         randomise(model)
         model.bfloat16().save_pretrained(folder, max_shard_size="100KB" if name == "llama" else "1GB")
         tokens = torch.randint(TINY_VOCABULARY, (330,)).tolist()
@@ -135,15 +137,17 @@ def make_chat() -> None:
 def main() -> None:
     parts: dict[str, Callable[[], None]] = {
         "tokenizer": make_tokenizer,
-        "tiny": make_tiny,
+        "tiny": lambda: make_tiny(arguments.only),
         "adapters": make_adapters,
         "chat": make_chat,
         "real": make_real,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
+    parser.add_argument("--only", nargs="+", default=[], metavar="NAME", help="of the tiny models, make these")
+    arguments = parser.parse_args()
     with torch.no_grad():
-        for part in parser.parse_args().parts:
+        for part in arguments.parts:
             parts[part]()
 
 

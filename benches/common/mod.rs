@@ -38,7 +38,7 @@ pub fn gpu() -> Option<Cuda> {
     Some(Cuda::new(ordinal, Routes::fastest(), false).unwrap())
 }
 
-type Gauge = Box<dyn Fn() -> f64>;
+pub type Gauge = Box<dyn Fn() -> f64>;
 
 /// Returns two gauges that measure the device when called: its FLOP/s, and its bytes a second.
 pub fn ceilings() -> (Gauge, Gauge) {

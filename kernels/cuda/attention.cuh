@@ -104,13 +104,15 @@ struct Merge {
 
 struct MergeArgs {
     const float *partials, *sinks;
+    // If this is null, every row has `parts` consecutive partial results.
     const Merge* merges;
     bf16* out;
-    unsigned heads, size;
+    unsigned heads, size, parts;
 };
 
 KERNEL(merge_attn_states, ATTENTION_THREADS, 1, MergeArgs) {
-    const Merge merge = args.merges[blockIdx.x];
+    const Merge merge =
+        args.merges ? args.merges[blockIdx.x] : Merge{blockIdx.x, blockIdx.x * args.parts, 1, args.parts};
     const unsigned head = blockIdx.y, size = args.size;
     const float* first = args.partials + (u64(merge.partial) * args.heads + head) * (size + 2);
     const u64 step = u64(merge.step) * args.heads * (size + 2);

@@ -8,6 +8,29 @@
 #include "attention.cuh"
 #include "fragments.cuh"
 
+// One step of the online softmax, for one of the two vectors of which a lane holds a part: turns its scores into
+// weights, and rescales its sums so far to the new maximum.
+template <unsigned KEY_TILES, unsigned COLUMN_TILES>
+__device__ __forceinline__ void online_softmax(float (&scores)[KEY_TILES][4], unsigned half, float& max_score,
+                                               float& total, float (&sums)[COLUMN_TILES][4]) {
+    float new_max = max_score;
+#pragma unroll
+    for (unsigned i = 0; i < 2 * KEY_TILES; i++) new_max = fmaxf(new_max, scores[i / 2][2 * half + i % 2]);
+    new_max = row_max(new_max);
+    const float reference = reference_score(new_max), correction = fast_exp2(max_score - reference);
+    float added = 0;
+#pragma unroll
+    for (unsigned i = 0; i < 2 * KEY_TILES; i++) {
+        float& score = scores[i / 2][2 * half + i % 2];
+        score = fast_exp2(score - reference);
+        added += score;
+    }
+    max_score = new_max;
+    total = fmaf(total, correction, added);
+#pragma unroll
+    for (unsigned i = 0; i < 2 * COLUMN_TILES; i++) sums[i / 2][2 * half + i % 2] *= correction;
+}
+
 // Heads are padded with zeros to SIZE. KEYS slots are taken at a time. COLUMN_WARPS warps share the
 // same vectors and divide their output, whose sums would not fit one warp's registers.
 template <unsigned SIZE, unsigned KEYS, unsigned COLUMN_WARPS> struct TensorAttention {
@@ -40,12 +63,7 @@ template <unsigned SIZE, unsigned KEYS, unsigned COLUMN_WARPS> struct TensorAtte
         for (unsigned vector = threadIdx.x / ROW_CHUNKS; vector < VECTORS; vector += ROWS_AT_ONCE) {
             const Query staged(args, vector);
             uint4 chunk = make_uint4(0, 0, 0, 0);
-            if (staged.row < item.rows && column < args.size) {
-                const float4* from = reinterpret_cast<const float4*>(staged.values(args, item) + column);
-                const float4 low = from[0], high = from[1];
-                chunk = make_uint4(pack_bf16(low.x, low.y), pack_bf16(low.z, low.w),
-                                   pack_bf16(high.x, high.y), pack_bf16(high.z, high.w));
-            }
+            if (staged.row < item.rows && column < args.size) chunk = packed_chunk(staged.values(args, item) + column);
             *reinterpret_cast<uint4*>(queries.at(vector, column)) = chunk;
         }
     }
@@ -75,36 +93,19 @@ template <unsigned SIZE, unsigned KEYS, unsigned COLUMN_WARPS> struct TensorAtte
         }
     }
 
-    // One step of the online softmax: turns scores into weights, and rescales the sums so far to the new
-    // maximum.
-    __device__ __forceinline__ void online_softmax(float (&scores)[KEYS / 8][4], const PageVisit& visit,
-                                                   unsigned first_slot) {
+    // Masks and scales the scores, and turns them into weights.
+    __device__ __forceinline__ void weigh(float (&scores)[KEYS / 8][4], const PageVisit& visit, unsigned first_slot) {
         const unsigned first_position = visit.block * PAGE_TOKENS + first_slot + lane % 4 * 2;
 #pragma unroll
         for (unsigned half = 0; half < 2; half++) {
             const Span seen{span[half].first, query[half].takes_part_in(visit) ? span[half].length : 0};
-            float new_max = max_score[half];
 #pragma unroll
             for (unsigned i = 0; i < KEYS / 4; i++) {
                 float& score = scores[i / 2][2 * half + i % 2];
                 score =
                     seen.contains(first_position + i / 2 * 8 + i % 2) ? score * args.scale : minus_infinity();
-                new_max = fmaxf(new_max, score);
             }
-            new_max = row_max(new_max);
-            const float reference = reference_score(new_max),
-                        correction = fast_exp2(max_score[half] - reference);
-            float added = 0;
-#pragma unroll
-            for (unsigned i = 0; i < KEYS / 4; i++) {
-                float& score = scores[i / 2][2 * half + i % 2];
-                score = fast_exp2(score - reference);
-                added += score;
-            }
-            max_score[half] = new_max;
-            total[half] = fmaf(total[half], correction, added);
-#pragma unroll
-            for (unsigned i = 0; i < COLUMNS / 4; i++) sums[i / 2][2 * half + i % 2] *= correction;
+            online_softmax(scores, half, max_score[half], total[half], sums);
         }
     }
 
@@ -176,7 +177,7 @@ template <unsigned SIZE, unsigned KEYS, unsigned COLUMN_WARPS> struct TensorAtte
             __syncthreads();  // The values are here, and no warp still reads the keys.
             if (step + 1 < steps) fetch(keys, stored_key(args, next.page, (step + 1) % PAGE_STEPS * KEYS));
             if (has_work) {
-                online_softmax(scores, visit, first_slot);
+                weigh(scores, visit, first_slot);
                 accumulate(scores);
             }
         }

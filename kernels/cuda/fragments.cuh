@@ -5,6 +5,12 @@
 
 #include "common.cuh"
 
+__device__ __forceinline__ uint4 packed_chunk(const float* values) {
+    const float4 low = reinterpret_cast<const float4*>(values)[0], high = reinterpret_cast<const float4*>(values)[1];
+    return make_uint4(pack_bf16(low.x, low.y), pack_bf16(low.z, low.w), pack_bf16(high.x, high.y),
+                      pack_bf16(high.z, high.w));
+}
+
 template <unsigned WIDTH> struct Tile {
     bf16* values;
 
@@ -37,6 +43,17 @@ template <unsigned WIDTH> struct Tile {
         load_matrices_transposed(b, at(depth + lane % 16, column + lane / 16 * 8));
     }
 };
+
+// Rounds `count` vectors of `size` floats into the first of a tile's `rows` rows, and fills the rest with zeros.
+template <unsigned WIDTH>
+__device__ __forceinline__ void stage_vectors(const Tile<WIDTH>& tile, unsigned rows, const float* vectors,
+                                              unsigned count, unsigned size) {
+    for (unsigned chunk = threadIdx.x; chunk < rows * WIDTH / CHUNK; chunk += blockDim.x) {
+        const unsigned row = chunk / (WIDTH / CHUNK), column = chunk % (WIDTH / CHUNK) * CHUNK;
+        *reinterpret_cast<uint4*>(tile.at(row, column)) =
+            row < count && column < size ? packed_chunk(vectors + row * size + column) : make_uint4(0, 0, 0, 0);
+    }
+}
 
 // These reduce over the four lanes that hold one row of a result.
 __device__ __forceinline__ float row_max(float value) {

@@ -62,6 +62,7 @@ struct MatmulArgs {
     unsigned has_aligned_pairs;
     // A gated matrix has `outputs` rows of the gate and then as many of the up projection.
     unsigned is_gated;
+    // Without a gate, this is applied only if it is RELU_SQUARED.
     Activation activation;
 };
 
@@ -97,6 +98,10 @@ struct Matmul {
     __device__ __forceinline__ float bias(unsigned output, unsigned half) const {
         const unsigned first = block.expert * args.outputs << args.is_gated;
         return args.biases ? args.biases[first + weight_row(output, half)] : 0;
+    }
+
+    __device__ __forceinline__ float ungated(float sum) const {
+        return args.activation == RELU_SQUARED ? relu(sum) * sum : sum;
     }
 };
 
@@ -145,12 +150,32 @@ KERNEL(matmul_plain, BLOCK_N, 1, MatmulArgs) {
 #pragma unroll
             for (unsigned row = 0; row < ROWS; row++) {
                 const float sum = sums[row] + matmul.bias(output, half);
-                results[row] = half == 0 ? sum : act_and_mul(args.activation, results[row], sum);
+                results[row] = half == 0 ? matmul.ungated(sum) : act_and_mul(args.activation, results[row], sum);
             }
         }
 #pragma unroll
         for (unsigned row = 0; row < ROWS; row++) {
             if (first + row < matmul.block.count) args.output.store(matmul.out_row(first + row), output, results[row]);
         }
+    }
+}
+
+struct HeadBlocksArgs {
+    const bf16* weights;
+    const void** matrices;
+    unsigned* order;
+    ExpertBlock* expert_blocks;
+    unsigned rows, head_weights;
+};
+
+// Plans a matmul by head as a grouped one, in which each head of each row is a row, and the head is its expert.
+// blockIdx.x selects BLOCK_M rows, and blockIdx.y the head.
+KERNEL(plan_head_blocks, BLOCK_M, 1, HeadBlocksArgs) {
+    const unsigned head = blockIdx.y, first = blockIdx.x * BLOCK_M, row = first + threadIdx.x;
+    if (row < args.rows) args.order[head * args.rows + row] = row * gridDim.y + head;
+    if (row == 0) args.matrices[head] = args.weights + u64(head) * args.head_weights;
+    if (row == first) {
+        args.expert_blocks[head * gridDim.x + blockIdx.x] =
+            ExpertBlock{head, head * args.rows + first, min(args.rows - first, BLOCK_M)};
     }
 }

@@ -63,7 +63,7 @@ template <bool GATED> __device__ __forceinline__ void store_sums(const Matmul& m
 #pragma unroll
             for (unsigned i = 0; i < 2; i++) {
                 const auto sum = [&](unsigned tile) { return sums[part / 2][tile][part % 2 * 2 + i] + biases[tile][i]; };
-                pair[i] = GATED ? act_and_mul(args.activation, sum(tile), sum((tile + 2) % 4)) : sum(tile);
+                pair[i] = GATED ? act_and_mul(args.activation, sum(tile), sum((tile + 2) % 4)) : matmul.ungated(sum(tile));
             }
             const unsigned output = first_output + 8 * tile;
             if (output >= args.outputs) continue;

@@ -19,20 +19,45 @@ struct RouteArgs {
     // The correction bias is null for a softmax router.
     const float* correction_bias;
     Assignment* assignments;
-    unsigned experts, top_k;
+    // Only the experts of the `kept_groups` best of `groups` can win.
+    unsigned experts, top_k, groups, kept_groups;
 };
+
+__device__ __forceinline__ float routing_score(const RouteArgs& args, const float* logits, unsigned expert) {
+    return args.correction_bias ? sigmoid(logits[expert]) + args.correction_bias[expert] : logits[expert];
+}
+
+// Returns a bit for each group that is kept. Lane g ranks group g, and ties go to the lower group.
+__device__ __forceinline__ unsigned best_groups(const RouteArgs& args, const float* logits) {
+    if (args.kept_groups == args.groups) return ALL_LANES;
+    const unsigned lane = threadIdx.x, size = args.experts / args.groups;
+    float first = minus_infinity(), second = first;
+    for (unsigned i = 0; i < size && lane < args.groups; i++) {
+        const float score = routing_score(args, logits, lane * size + i);
+        second = fmaxf(second, fminf(first, score));
+        first = fmaxf(first, score);
+    }
+    const unsigned total = ordered_bits(first + second);
+    unsigned rank = 0;
+    for (unsigned group = 0; group < args.groups; group++) {
+        const unsigned other = __shfl_sync(ALL_LANES, total, group);
+        rank += other > total || (other == total && group < lane);
+    }
+    return warp_sum(lane < args.groups && rank < args.kept_groups ? 1u << lane : 0);
+}
 
 // One warp routes each row, and lane r keeps the assignment of rank r. Ties go to the lower expert.
 KERNEL(moe_topk, WARP, 1, RouteArgs) {
     const unsigned lane = threadIdx.x;
     const float* logits = args.router + u64(blockIdx.x) * args.experts;
+    const unsigned groups = best_groups(args, logits), group_size = args.experts / args.groups;
     u64 last = ~0ull;
     unsigned own = 0;
     for (unsigned rank = 0; rank < args.top_k; rank++) {
         u64 best = 0;
         for (unsigned expert = lane; expert < args.experts; expert += WARP) {
-            const float score = args.correction_bias ? sigmoid(logits[expert]) + args.correction_bias[expert]
-                                                     : logits[expert];
+            if (!(groups >> expert / group_size & 1)) continue;
+            const float score = routing_score(args, logits, expert);
             const u64 key = u64(ordered_bits(score)) << 32 | (args.experts - expert);
             if (key < last && key > best) best = key;
         }

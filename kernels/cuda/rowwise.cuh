@@ -66,13 +66,13 @@ KERNEL(scale_rows, ROW_THREADS, 1, ScaleArgs) {
 }
 
 // With a branch y: x = (keep · x + factor · branch_norm(y)) · scale. With an out: out = next_norm(x).
-// A block takes one run of `width` columns, and y may be x.
+// A block takes one run of `width` columns, and y may be x. Their runs start `stride` columns apart.
 struct ResidualArgs {
     float* x;
     const float* y;
     bf16* out;
     Norm branch_norm, next_norm;
-    unsigned width, out_stride;
+    unsigned width, stride, out_stride;
     float keep, factor, scale;
 };
 
@@ -136,9 +136,9 @@ __device__ __forceinline__ void fill_row(T* row, unsigned width, Value value) {
 // A thread reads back only the columns that it wrote.
 KERNEL(fused_add_rms_norm, ROW_THREADS, 1, ResidualArgs) {
     const unsigned width = args.width;
-    float* x = args.x + u64(blockIdx.x) * width;
+    float* x = args.x + u64(blockIdx.x) * args.stride;
     if (args.y) {
-        const Normed branch(args.y + u64(blockIdx.x) * width, width, args.branch_norm);
+        const Normed branch(args.y + u64(blockIdx.x) * args.stride, width, args.branch_norm);
         fill_row(x, width,
                  [&](unsigned i) { return fmaf(args.factor, branch[i], args.keep * x[i]) * args.scale; });
     }
@@ -150,9 +150,33 @@ KERNEL(fused_add_rms_norm, ROW_THREADS, 1, ResidualArgs) {
     }
 }
 
-enum Activation : unsigned { SILU, GELU_TANH, SWIGLU_OAI };
+// out = norm(x · silu(gate)). A block takes one run of `width` columns, and each of a row's runs has its own weights.
+struct GatedNormArgs {
+    float* x;
+    const float* gate;
+    bf16* out;
+    Norm norm;
+    unsigned width, runs;
+};
+
+KERNEL(gated_rms_norm, ROW_THREADS, 1, GatedNormArgs) {
+    const u64 first = u64(blockIdx.x) * args.width;
+    float* x = args.x + first;
+    const float* gate = args.gate + first;
+    fill_row(x, args.width, [&](unsigned i) { return x[i] * gate[i] * sigmoid(gate[i]); });
+    const Normed normed(x, args.width, Norm{args.norm.weight + blockIdx.x % args.runs * args.width, args.norm.epsilon, 0});
+    fill_row(args.out + first, args.width, [&](unsigned i) { return f32_to_bf16(normed[i]); });
+}
+
+enum Activation : unsigned { SILU, GELU_TANH, SWIGLU_OAI, RELU_SQUARED };
+
+// A comparison, unlike fmaxf, lets a NaN through.
+__device__ __forceinline__ float relu(float x) {
+    return x < 0 ? 0 : x;
+}
 
 __device__ __forceinline__ float act_and_mul(Activation activation, float x, float up) {
+    if (activation == RELU_SQUARED) return relu(x) * up;
     if (activation == SWIGLU_OAI) {
         // Comparisons, unlike fminf, let a NaN through.
         x = x > 7 ? 7 : x;

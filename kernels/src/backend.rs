@@ -4,7 +4,10 @@ use anyhow::Result;
 use candle_core::Tensor;
 use serde::{Deserialize, Serialize};
 
-use crate::{Batch, HostMatrix, HostWeights, NarrowMatrix, Row, SampleRequest, SampledToken};
+use crate::{
+    Batch, ExpertMatrices, Experts, HostMatrix, HostWeights, NarrowMatrix, Recurrence, RecurrentShape, Row,
+    SampleRequest, SampledToken, UpProjections,
+};
 
 /// An operation ran out of device memory and may succeed with fewer rows. Test for it with
 /// `anyhow::Error::is`.
@@ -26,11 +29,18 @@ pub enum Activation {
     /// gpt-oss's SwiGLU: `g · sigmoid(1.702 g) · (u + 1)`, with the gate `g` clamped to at most 7 and the up
     /// projection `u` to ±7.
     SwiGluOai,
+    /// `relu(g) · u`. Its MLP has no gate matrix, so `g` is `u`.
+    ReluSquared,
 }
 
 impl Activation {
     pub const SLOPE: f32 = 1.702;
     pub const LIMIT: f32 = 7.0;
+
+    /// Whether the MLP has a gate matrix beside its up projection.
+    pub fn is_gated(self) -> bool {
+        self != Self::ReluSquared
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,6 +67,7 @@ impl Heads {
 
 /// RMSNorm over each run of `width` columns.
 pub struct Norm<B: Backend> {
+    /// All runs share the weights, except in [`Backend::gated_norm`], where each has its own.
     pub weight: B::Vector,
     pub width: usize,
     pub epsilon: f32,
@@ -104,8 +115,17 @@ pub struct Attention<'a> {
     pub heads: Heads,
     pub scale: f32,
     pub window: Option<usize>,
+    /// In latent attention, the width of the latent. It is the start of the one key, and is also the value.
+    pub latent_rank: Option<usize>,
     pub rows: &'a [Row],
     pub tables: &'a [u32],
+}
+
+impl Attention<'_> {
+    /// The width of one head's output.
+    pub fn value_size(&self) -> usize {
+        self.latent_rank.unwrap_or(self.heads.size)
+    }
 }
 
 /// The metadata of one forward pass, on the host and as [`Backend::begin`] laid it out for the device.
@@ -120,78 +140,6 @@ pub struct ResidualAdd<'a, B: Backend> {
     pub norm: Option<&'a Norm<B>>,
     pub factor: f32,
     pub scale: f32,
-}
-
-/// The weights and routing rule of a mixture-of-experts (MoE) layer.
-pub struct Experts<B: Backend> {
-    pub gate_up: Vec<B::GatedMatrix>,
-    pub down: Vec<B::Matrix>,
-    /// A factor on each expert's routing weight.
-    pub scales: Vec<f32>,
-    /// Without this bias, the `top_k` highest logits win and are weighted by their softmax. With it, experts
-    /// are ranked by `sigmoid(logit) + bias` and weighted by their renormalised sigmoids.
-    pub correction_bias: Option<Vec<f32>>,
-    /// The biases of the gate-and-up projection and of the down projection, with a row for each expert.
-    pub biases: Option<[Tensor; 2]>,
-    pub top_k: usize,
-    pub activation: Activation,
-}
-
-/// The gate-and-up projections of a layer's experts, and their down projections.
-pub type ExpertMatrices<B> = (Vec<<B as Backend>::GatedMatrix>, Vec<<B as Backend>::Matrix>);
-
-/// The head sizes of a Gated DeltaNet layer. An input row holds queries, keys and values, then the logit of
-/// beta (the write strength) for each value head, then the logit of each one's decay.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct DeltaNetShape {
-    pub key_heads: usize,
-    pub key_size: usize,
-    pub value_heads: usize,
-    pub value_size: usize,
-}
-
-impl DeltaNetShape {
-    /// The kernel size of the causal convolution.
-    pub const CONV_KERNEL: usize = 4;
-    /// The epsilon of the L2 norm of queries and keys.
-    pub(crate) const EPSILON: f32 = 1e-6;
-
-    pub fn key_width(&self) -> usize {
-        self.key_heads * self.key_size
-    }
-
-    pub fn value_width(&self) -> usize {
-        self.value_heads * self.value_size
-    }
-
-    /// The number of columns that are convolved: queries, keys and values.
-    pub fn channels(&self) -> usize {
-        2 * self.key_width() + self.value_width()
-    }
-
-    pub fn row_width(&self) -> usize {
-        self.channels() + 2 * self.value_heads
-    }
-
-    /// The size of the recurrent state, which is a matrix for each value head in the backend's own layout.
-    pub(crate) fn matrix_values(&self) -> usize {
-        self.value_width() * self.key_size
-    }
-
-    /// The size of one state slot: the recurrent state, then the convolution's last inputs.
-    pub fn state_values(&self) -> usize {
-        self.matrix_values() + (Self::CONV_KERNEL - 1) * self.channels()
-    }
-}
-
-/// A linear-attention layer: a causal convolution with SiLU, followed by the gated delta rule.
-pub struct GatedDeltaNet<B: Backend> {
-    pub shape: DeltaNetShape,
-    /// The convolution's weights as `[CONV_KERNEL, channels]`, the oldest position first.
-    pub conv_weights: B::Vector,
-    /// A head's state decays by `exp(-rate · softplus(logit + bias))`.
-    pub decay_rates: B::Vector,
-    pub decay_biases: B::Vector,
 }
 
 /// An implementation of the decoder's operations. Every `out` is resized to fit and keeps its
@@ -209,7 +157,9 @@ pub trait Backend: Send + Sync + Sized + 'static {
     type Vector: Send + Sync;
     /// One layer's paged KV cache.
     type Cache: Send + Sync;
-    /// One Gated DeltaNet layer's state slots, in f32.
+    /// A paged cache of one vector for each token: a latent with its rope key, or an indexer's key.
+    type LatentCache: Send + Sync;
+    /// One recurrent layer's state slots, in f32.
     type States: Send + Sync;
     type Moe: Send + Sync;
     /// The batch's metadata, in the form that the device's kernels read.
@@ -226,7 +176,8 @@ pub trait Backend: Send + Sync + Sized + 'static {
     fn vector(&self, values: &Tensor) -> Result<Self::Vector>;
     fn moe(&self, experts: Experts<Self>) -> Result<Self::Moe>;
     fn cache(&self, heads: Heads, pages: usize) -> Result<Self::Cache>;
-    fn states(&self, shape: DeltaNetShape, slots: usize) -> Result<Self::States>;
+    fn latent_cache(&self, width: usize, pages: usize) -> Result<Self::LatentCache>;
+    fn states(&self, shape: RecurrentShape, slots: usize) -> Result<Self::States>;
     fn empty(&self) -> Result<Self::Rows>;
     fn empty_operand(&self) -> Result<Self::Operand>;
     /// Copies a matrix from the host into `out`.
@@ -239,18 +190,24 @@ pub trait Backend: Send + Sync + Sized + 'static {
         self.write(values, &mut rows).map(|()| rows)
     }
 
-    /// Loads a layer's experts one at a time. `expert` gives the gate-and-up projection and the down
-    /// projection of each, all of one shape and format.
+    /// Loads a layer's experts one at a time. `expert` gives the up projection of each, after its gate if
+    /// `activation` has one, and its down projection. All have one shape and format.
     fn expert_matrices(
         &self,
         count: usize,
+        activation: Activation,
         expert: &dyn Fn(usize) -> Result<[HostWeights; 2]>,
     ) -> Result<ExpertMatrices<Self>> {
-        let load = |index: usize| {
-            let [gate_up, down] = expert(index)?;
-            Ok((gate_up.load_gated(self)?, down.load(self)?))
-        };
-        (0..count).map(load).collect()
+        let (mut all_up, mut all_down) = (UpProjections::empty(activation), Vec::new());
+        for index in 0..count {
+            let [up, down] = expert(index)?;
+            match &mut all_up {
+                UpProjections::Gated(all) => all.push(up.load_gated(self)?),
+                UpProjections::Ungated(all) => all.push(up.load(self)?),
+            }
+            all_down.push(down.load(self)?);
+        }
+        Ok((all_up, all_down))
     }
 
     /// Starts to move `x` into `handoff`, and leaves `x` undefined. Later operations may follow at once.
@@ -320,7 +277,22 @@ pub trait Backend: Send + Sync + Sized + 'static {
         out: &mut Self::Operand,
     ) -> Result<()>;
 
+    /// Multiplies each head of `x` by its own rows of bf16 `weights`. A head is as wide as they are.
+    fn linear_by_head(&self, x: &Self::Operand, weights: &Self::Matrix, out: &mut Self::Rows) -> Result<()>;
+
     fn norm(&self, x: &mut Self::Rows, norm: &Norm<Self>) -> Result<()>;
+
+    /// Normalises the one run that starts at column `first`.
+    fn norm_columns(&self, x: &mut Self::Rows, first: usize, norm: &Norm<Self>) -> Result<()>;
+
+    /// `out = norm(x · silu(gate))`. `x` is overwritten.
+    fn gated_norm(
+        &self,
+        x: &mut Self::Rows,
+        gate: &Self::Rows,
+        norm: &Norm<Self>,
+        out: &mut Self::Operand,
+    ) -> Result<()>;
 
     /// `x += factor · y`, or the norm of `y`.
     fn add(&self, x: &mut Self::Rows, factor: f32, y: &Self::Rows, norm: Option<&Norm<Self>>) -> Result<()>;
@@ -391,12 +363,46 @@ pub trait Backend: Send + Sync + Sized + 'static {
         out: &mut Self::Operand,
     ) -> Result<()>;
 
-    /// Advances the states through the step's [`StateRun`](crate::StateRun)s, and writes each row's output.
-    /// `x` is overwritten.
-    fn gated_delta_net(
+    /// Applies RoPE to as many of the last columns of `x` as `cos_sin` has, and then applies the writes and
+    /// copies of the numbered pool to the cache. `x` is overwritten. The columns before those are a value, which
+    /// is kept finite as in [`Self::rope_and_store`].
+    fn store_latent(
         &self,
         x: &mut Self::Rows,
-        delta: &GatedDeltaNet<Self>,
+        cos_sin: &Self::Rows,
+        cache: &mut Self::LatentCache,
+        pool: (&Step<Self>, usize),
+    ) -> Result<()>;
+
+    /// The indexer of sparse attention. A row scores each position that it sees in the step's attention of the
+    /// given index, by `Σ weight · relu(query · key)` over its heads, and gets the `top_k` best in ascending
+    /// order. Ties go to the earlier position. A row that sees no more than that gets `0..top_k`.
+    fn select_positions(
+        &self,
+        queries_and_weights: [&Self::Rows; 2],
+        keys: &Self::LatentCache,
+        attention: (&Step<Self>, usize),
+        top_k: usize,
+        out: &mut Self::Rows,
+    ) -> Result<()>;
+
+    /// Runs the step's latent attention of the given index, over all that a row sees or its `selection` of that.
+    /// The queries are in the latents' space, and so is the output.
+    fn attend_latent(
+        &self,
+        queries: &Self::Rows,
+        cache: &Self::LatentCache,
+        attention: (&Step<Self>, usize),
+        selection: Option<&Self::Rows>,
+        out: &mut Self::Operand,
+    ) -> Result<()>;
+
+    /// Advances the states through the step's [`StateRun`](crate::StateRun)s, and writes each row's output.
+    /// `x` is overwritten.
+    fn recurrence(
+        &self,
+        x: &mut Self::Rows,
+        layer: &Recurrence<Self>,
         states: &mut Self::States,
         step: &Step<Self>,
         out: &mut Self::Rows,

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Backend, Experts};
+use crate::{Backend, ExpertGroups, Experts};
 
 /// The sigmoids can all round to zero, so a tiny term keeps their total positive.
 const MIN_TOTAL: f32 = 1e-20;
@@ -18,6 +18,7 @@ pub(crate) struct Routing {
     pub indices_by_row: Vec<usize>,
     ranking: Vec<usize>,
     scores: Vec<f32>,
+    group_scores: Vec<f32>,
 }
 
 pub(crate) struct Assignment {
@@ -32,9 +33,26 @@ pub(crate) struct ExpertGroup {
     pub assignments: Range<usize>,
 }
 
+/// Gives the lowest score to the experts of all other groups. Ties go to the lower group.
+fn keep_best_groups(scores: &mut [f32], ExpertGroups { count, kept }: ExpertGroups, totals: &mut Vec<f32>) {
+    let size = scores.len() / count;
+    let two_best = |[first, second]: [f32; 2], &score: &f32| [first.max(score), second.max(first.min(score))];
+    totals.clear();
+    totals.extend(
+        scores.chunks(size).map(|group| group.iter().fold([f32::MIN; 2], two_best).iter().sum::<f32>()),
+    );
+    for (group, scores) in scores.chunks_mut(size).enumerate() {
+        let is_better =
+            |other: &usize| totals[*other].total_cmp(&totals[group]).then(group.cmp(other)).is_gt();
+        if (0..count).filter(is_better).count() >= kept {
+            scores.fill(f32::NEG_INFINITY);
+        }
+    }
+}
+
 impl Routing {
     pub fn route<'a, B: Backend>(&mut self, router: impl Iterator<Item = &'a [f32]>, experts: &Experts<B>) {
-        let Self { assignments, groups, indices_by_row, ranking, scores } = self;
+        let Self { assignments, groups, indices_by_row, ranking, scores, group_scores } = self;
         let &Experts { ref scales, ref correction_bias, top_k, .. } = experts;
         let sigmoid = |logit: f32| 1.0 / (1.0 + libm::expf(-logit));
         assignments.clear();
@@ -47,6 +65,9 @@ impl Routing {
                     scores.extend(logits.iter().zip(bias).map(|(&logit, bias)| sigmoid(logit) + bias))
                 }
                 None => scores.extend(logits),
+            }
+            if let Some(limit) = experts.groups {
+                keep_best_groups(scores, limit, group_scores);
             }
             let by_rank = |&a: &usize, &b: &usize| scores[b].total_cmp(&scores[a]).then(a.cmp(&b));
             ranking.select_nth_unstable_by(top_k - 1, by_rank);

@@ -129,6 +129,7 @@ fn rowwise_chain<B: Backend>(backend: &B, activation: Activation, cap: Option<f3
     backend.norm(&mut y, &Norm { subtract_mean: true, ..norm(backend, 2, 42)? })?;
     backend.add(&mut y, 3.0, &x, None)?;
     backend.add(&mut y, 0.4, &x, Some(&norm(backend, 4, 84)?))?;
+    backend.norm_columns(&mut y, 9, &norm(backend, 8, 50)?)?;
     backend.scale(&mut y, 0.7, cap)?;
     let (mut gated, mut normed) = (backend.empty_operand()?, backend.empty_operand()?);
     backend.act_and_mul(activation, &y, (&backend.upload(&random(3, 5, 99))?, 11), &mut gated)?;
@@ -136,24 +137,35 @@ fn rowwise_chain<B: Backend>(backend: &B, activation: Activation, cap: Option<f3
     for width in [84, 1] {
         backend.sigmoid_gate(&mut normed, &backend.upload(&random(7, 5, width))?)?;
     }
-    Ok([values(backend, &y)?, read(backend, &gated, 84)?, read(backend, &normed, 84)?].concat())
+    let results = [values(backend, &y)?, read(backend, &gated, 84)?, read(backend, &normed, 84)?].concat();
+    backend.gated_norm(&mut y, &x, &Norm { width: 28, ..norm(backend, 9, 84)? }, &mut gated)?;
+    Ok([results, read(backend, &gated, 84)?].concat())
 }
 
 #[test]
 fn rowwise_operations_agree() {
     assert_agrees!(rowwise_chain(Activation::Silu, None::<f32>), 1e-5, 4e-3);
+    assert_agrees!(rowwise_chain(Activation::ReluSquared, None::<f32>), 1e-5, 4e-3);
     assert_agrees!(rowwise_chain(Activation::GeluTanh, Some(5.0)), 1e-5, 4e-3);
 }
 
-fn experts<B: Backend>(backend: &B, rows: usize, is_biased: bool) -> Result<Output> {
+fn experts<B: Backend>(backend: &B, rows: usize, activation: Activation) -> Result<Output> {
+    let up_rows = if activation.is_gated() { 44 } else { 22 };
+    let expert = |index: usize| {
+        let matrices = [random(10 + index as u64, up_rows, 40), random(20 + index as u64, 40, 22)];
+        Ok(matrices.map(|matrix| HostWeights::Bf16(Box::new(matrix))))
+    };
+    let (up, down) = backend.expert_matrices(7, activation, &expert)?;
+    let is_biased = activation == Activation::SwiGluOai;
     let experts = Experts {
-        gate_up: (10..17).map(|seed| backend.gated_matrix(&random(seed, 44, 40))).collect::<Result<_>>()?,
-        down: (20..27).map(|seed| backend.matrix(&random(seed, 40, 22))).collect::<Result<_>>()?,
+        up,
+        down,
         scales: (1..8).map(|expert| expert as f32 / 4.0).collect(),
         correction_bias: is_biased.then(|| (0..7).map(|expert| (expert as f32).sin() / 4.0).collect()),
         biases: is_biased.then(|| [random(3, 7, 44), random(4, 7, 40)]),
         top_k: 3,
-        activation: if is_biased { Activation::SwiGluOai } else { Activation::GeluTanh },
+        groups: None,
+        activation,
     };
     let mut out = backend.empty()?;
     backend.experts(
@@ -167,9 +179,9 @@ fn experts<B: Backend>(backend: &B, rows: usize, is_biased: bool) -> Result<Outp
 
 #[test]
 fn experts_agree() {
-    for is_biased in [false, true] {
-        assert_agrees!(experts(1, is_biased), 1e-5, 1e-2);
-        assert_agrees!(experts(29, is_biased), 1e-5, 1e-2);
+    for activation in [Activation::GeluTanh, Activation::SwiGluOai, Activation::ReluSquared] {
+        assert_agrees!(experts(1, activation), 1e-5, 1e-2);
+        assert_agrees!(experts(29, activation), 1e-5, 1e-2);
     }
 }
 
@@ -195,8 +207,16 @@ fn narrow<B: Backend>(backend: &B, layout: Layout, is_reordered: bool, rows: usi
     };
     let (gate_up, down) = (0..3).map(&mut expert).collect::<Result<_>>()?;
     let (scales, activation) = (vec![1.0; 3], Activation::Silu);
-    let experts =
-        Experts { gate_up, down, scales, correction_bias: None, biases: None, top_k: 2, activation };
+    let experts = Experts {
+        up: UpProjections::Gated(gate_up),
+        down,
+        scales,
+        correction_bias: None,
+        biases: None,
+        top_k: 2,
+        groups: None,
+        activation,
+    };
     let router = backend.upload(&random(2, 30, 3).narrow(0, 0, rows)?)?;
     backend.experts(&x, &router, &backend.moe(experts)?, &mut mixed)?;
 
@@ -239,11 +259,13 @@ fn a_narrow_table_gives_its_exact_values() {
 }
 
 /// A sequence of 60 rows, and a fork of it from a snapshot after 40.
-fn gated_delta_net<B: Backend>(backend: &B, shape: DeltaNetShape, step_rows: usize) -> Result<Output> {
+fn recurrence<B: Backend>(backend: &B, shape: RecurrentShape, step_rows: usize) -> Result<Output> {
     let rates = (random(2, 1, shape.value_heads).abs()? * 0.1)?.flatten_all()?;
-    let delta = GatedDeltaNet {
+    let layer = Recurrence {
         shape,
-        conv_weights: vector(backend, 1, DeltaNetShape::CONV_KERNEL * shape.channels())?,
+        conv_weights: vector(backend, 1, RecurrentShape::CONV_KERNEL * shape.channels())?,
+        conv_biases: vector(backend, 5, shape.channels())?,
+        skips: vector(backend, 6, shape.value_heads)?,
         decay_rates: backend.vector(&rates)?,
         decay_biases: vector(backend, 3, shape.value_heads)?,
     };
@@ -263,22 +285,25 @@ fn gated_delta_net<B: Backend>(backend: &B, shape: DeltaNetShape, step_rows: usi
         }
         let (mut x, mut out, plan) =
             (backend.upload(&x.narrow(0, first, end - first)?)?, backend.empty()?, &mut B::Plan::default());
-        backend.gated_delta_net(&mut x, &delta, &mut states, &backend.begin(&batch, &[], plan)?, &mut out)?;
+        backend.recurrence(&mut x, &layer, &mut states, &backend.begin(&batch, &[], plan)?, &mut out)?;
         output.extend(values(backend, &out)?);
     }
     Ok(output)
 }
 
 #[test]
-fn gated_delta_net_agrees_and_has_the_same_bits_wherever_it_is_cut() {
-    for [key_heads, key_size, value_heads, value_size] in [[1, 16, 1, 16], [2, 128, 6, 48]] {
-        let shape = DeltaNetShape { key_heads, key_size, value_heads, value_size };
-        assert_agrees!(gated_delta_net(shape, 70), 1e-5);
+fn recurrence_agrees_and_has_the_same_bits_wherever_it_is_cut() {
+    let sizes = |rule| [(rule, [1, 16, 1, 16]), (rule, [2, 128, 6, 48])];
+    for (rule, [key_heads, key_size, value_heads, value_size]) in
+        [Rule::GatedDelta, Rule::Mamba2].map(sizes).concat()
+    {
+        let shape = RecurrentShape { rule, key_heads, key_size, value_heads, value_size };
+        assert_agrees!(recurrence(shape, 70), 1e-5);
         for ((_, one), (_, many)) in cpus(1).zip(cpus(5)) {
             for step_rows in [1, 13] {
                 assert_eq!(
-                    gated_delta_net(&many, shape, step_rows).unwrap(),
-                    gated_delta_net(&one, shape, 70).unwrap()
+                    recurrence(&many, shape, step_rows).unwrap(),
+                    recurrence(&one, shape, 70).unwrap()
                 );
             }
         }
@@ -290,18 +315,33 @@ const FORK_AT: u32 = 1010;
 const ALL_ROWS: usize = TRUNK_TOKENS as usize + 30;
 
 /// A sequence over three segments and a fork of it, `step_rows` rows at a time, in scattered pages.
+fn forking_steps(step_rows: usize) -> Vec<Batch> {
+    let trunk_pages: Vec<u32> = (0..18).map(|block| block * 7 % 18).collect();
+    let tables = [&trunk_pages[..], &trunk_pages[..15], &[19, 18]].concat();
+    let trunk = (0..TRUNK_TOKENS).map(|position| Row { token: 0, position, table: 0 });
+    let fork = (FORK_AT..FORK_AT + 30).map(|position| Row { token: 0, position, table: 18 });
+    let step = |rows: &[Row]| {
+        let mut pool = PoolBatch { tables: tables.clone(), ..PoolBatch::default() };
+        for (index, row) in rows.iter().enumerate() {
+            let page = row.page(&tables, row.position as usize / PAGE_TOKENS) as u32;
+            let slot = row.position % PAGE_TOKENS as u32;
+            pool.writes.push(SlotWrite { row: index as u32, page, slot });
+            if (row.table, row.position) == (18, FORK_AT) {
+                pool.copies.push(PageCopy { from: trunk_pages[15], to: page, slots: 0..slot as usize });
+            }
+        }
+        Batch { rows: rows.to_vec(), pools: vec![pool], ..Batch::default() }
+    };
+    Vec::from_iter(trunk.chain(fork)).chunks(step_rows).map(step).collect()
+}
+
 fn attention<B: Backend>(
     backend: &B,
     heads: Heads,
     window: Option<usize>,
     step_rows: usize,
 ) -> Result<Output> {
-    let trunk_pages: Vec<u32> = (0..18).map(|block| block * 7 % 18).collect();
-    let tables = [&trunk_pages[..], &trunk_pages[..15], &[19, 18]].concat();
-    let trunk = (0..TRUNK_TOKENS).map(|position| Row { token: 0, position, table: 0 });
-    let fork = (FORK_AT..FORK_AT + 30).map(|position| Row { token: 0, position, table: 18 });
-    let rows: Vec<Row> = trunk.chain(fork).collect();
-    let qkv = random(1, rows.len(), heads.query_width() + 2 * heads.key_width());
+    let qkv = random(1, ALL_ROWS, heads.query_width() + 2 * heads.key_width());
     let amplitudes = backend.vector(&((random(6, 1, heads.size / 2) * 0.1)? + 0.8)?.flatten_all()?)?;
     let rope = Rope {
         frequencies: vector(backend, 2, heads.size / 2)?,
@@ -313,22 +353,13 @@ fn attention<B: Backend>(
     let norms = [norm(backend, 3, heads.size)?, norm(backend, 4, heads.size)?, norm(backend, 5, heads.size)?];
     let mut cache = backend.cache(heads, 20)?;
     let (mut cos_sin, mut out, mut output) = (backend.empty()?, backend.empty_operand()?, Vec::new());
-    for (step, rows) in rows.chunks(step_rows).enumerate() {
-        let mut pool = PoolBatch::default();
-        for (index, row) in rows.iter().enumerate() {
-            let page = row.page(&tables, row.position as usize / PAGE_TOKENS) as u32;
-            let slot = row.position % PAGE_TOKENS as u32;
-            pool.writes.push(SlotWrite { row: index as u32, page, slot });
-            if (row.table, row.position) == (18, FORK_AT) {
-                pool.copies.push(PageCopy { from: trunk_pages[15], to: page, slots: 0..slot as usize });
-            }
-        }
+    for (step, batch) in forking_steps(step_rows).iter().enumerate() {
+        let (rows, tables) = (&batch.rows, &batch.pools[0].tables);
         let mut qkv = backend.upload(&qkv.narrow(0, step * step_rows, rows.len())?)?;
-        let batch = Batch { rows: rows.to_vec(), pools: vec![pool], ..Batch::default() };
         let scale = (heads.size as f32).powf(-0.5);
         let (attentions, plan) =
-            ([Attention { heads, scale, window, rows, tables: &tables }], &mut B::Plan::default());
-        let step = backend.begin(&batch, &attentions, plan)?;
+            ([Attention { heads, scale, window, latent_rank: None, rows, tables }], &mut B::Plan::default());
+        let step = backend.begin(batch, &attentions, plan)?;
         backend.cos_sin(&rope, &step, &mut cos_sin)?;
         let [query_norm, key_norm, value_norm] = norms.each_ref().map(Some);
         let transform =
@@ -367,6 +398,92 @@ fn attention_has_the_same_bits_in_prefill_and_decode_on_any_threads() {
     }
 }
 
+fn linear_by_head<B: Backend>(
+    backend: &B,
+    rows: usize,
+    [heads, inputs, outputs]: [usize; 3],
+) -> Result<Output> {
+    let (x, mut out) = (operand(backend, &random(1, rows, heads * inputs))?, backend.empty()?);
+    backend.linear_by_head(&x, &backend.matrix(&random(2, heads * outputs, inputs))?, &mut out)?;
+    values(backend, &out)
+}
+
+#[test]
+fn a_matmul_by_head_agrees() {
+    for (rows, shape) in [(1, [3, 40, 48]), (2, [5, 192, 576]), (7, [1, 2, 16]), (150, [4, 520, 80])] {
+        assert_agrees!(linear_by_head(rows, shape), 1e-5);
+    }
+}
+
+/// For each row, its output and then any selection. The indexer's inputs are whole numbers that rope leaves so,
+/// which makes its scores exact on every backend, with many ties.
+fn latent_attention<B: Backend>(
+    backend: &B,
+    [heads, rank, rope_size]: [usize; 3],
+    top_k: Option<usize>,
+    step_rows: usize,
+) -> Result<[Output; 2]> {
+    let (size, index_size) = (rank + rope_size, 16);
+    let whole = |seed: u64, width: usize| random(seed, ALL_ROWS, width).round();
+    let inputs =
+        [random(1, ALL_ROWS, size), random(2, ALL_ROWS, rope_size), random(3, ALL_ROWS, heads * size)];
+    let index_inputs =
+        [whole(4, index_size)?, whole(5, index_size)?, whole(6, 3 * index_size)?, whole(7, 3)?];
+    let (mut latents, mut keys) = (backend.latent_cache(size, 20)?, backend.latent_cache(index_size, 20)?);
+    let (mut selection, mut out, mut results) =
+        (backend.empty()?, backend.empty_operand()?, [Vec::new(), Vec::new()]);
+    for (step, batch) in forking_steps(step_rows).iter().enumerate() {
+        let (rows, tables, plan) = (&batch.rows, &batch.pools[0].tables, &mut B::Plan::default());
+        let own = |all: &Tensor| backend.upload(&all.narrow(0, step * step_rows, rows.len())?);
+        let (heads, scale) = (Heads { query: heads, key_value: 1, size }, (size as f32).powf(-0.5));
+        let attentions = [Attention { heads, scale, window: None, latent_rank: Some(rank), rows, tables }];
+        let step = (&backend.begin(batch, &attentions, plan)?, 0);
+        backend.store_latent(&mut own(&inputs[0])?, &own(&inputs[1])?, &mut latents, step)?;
+        if let Some(top_k) = top_k {
+            backend.store_latent(&mut own(&index_inputs[0])?, &own(&index_inputs[1])?, &mut keys, step)?;
+            backend.select_positions(
+                [&own(&index_inputs[2])?, &own(&index_inputs[3])?],
+                &keys,
+                step,
+                top_k,
+                &mut selection,
+            )?;
+            results[1].extend(values(backend, &selection)?);
+        }
+        backend.attend_latent(&own(&inputs[2])?, &latents, step, top_k.map(|_| &selection), &mut out)?;
+        results[0].extend(read(backend, &out, heads.query * rank)?);
+    }
+    Ok(results)
+}
+
+#[test]
+fn latent_attention_and_its_indexer_agree() {
+    for (shape, top_k) in
+        [([3, 32, 16], None), ([2, 512, 64], Some(600)), ([20, 16, 16], Some(64)), ([1, 64, 32], Some(1))]
+    {
+        let [expected, selected] =
+            latent_attention(&Portable::new(Device::Cpu), shape, top_k, ALL_ROWS).unwrap();
+        for (level, cpu) in cpus(3) {
+            let [output, selection] = latent_attention(&cpu, shape, top_k, ALL_ROWS).unwrap();
+            assert!(selection == selected, "{} selects otherwise at {shape:?}", level.name());
+            // The CPU backend stores the rotated key in bf16.
+            assert!(error(&output, &expected) < 1e-2, "{} is off at {shape:?}", level.name());
+        }
+    }
+}
+
+#[test]
+fn latent_attention_has_the_same_bits_in_prefill_and_decode_on_any_threads() {
+    for top_k in [None, Some(600)] {
+        for ((_, one), (_, many)) in cpus(1).zip(cpus(5)) {
+            let at_once = latent_attention(&one, [3, 64, 16], top_k, ALL_ROWS).unwrap();
+            for step_rows in [1, 37] {
+                assert!(latent_attention(&many, [3, 64, 16], top_k, step_rows).unwrap() == at_once);
+            }
+        }
+    }
+}
+
 /// For each row of a step that stores them all in one page, and of a shorter sequence that then
 /// reuses the page: whether its attention is finite. One value of the fourth row is `spoilt`.
 fn finite_rows<B: Backend>(backend: &B, spoilt: f32) -> Result<Vec<bool>> {
@@ -381,7 +498,8 @@ fn finite_rows<B: Backend>(backend: &B, spoilt: f32) -> Result<Vec<bool>> {
         let writes = (0..count).map(|row| SlotWrite { row, page: 0, slot: row }).collect();
         let pools = vec![PoolBatch { writes, ..PoolBatch::default() }];
         let batch = Batch { rows: rows.clone(), pools, ..Batch::default() };
-        let attentions = [Attention { heads, scale: 0.2, window: Some(2), rows: &rows, tables: &[0] }];
+        let attentions =
+            [Attention { heads, scale: 0.2, window: Some(2), latent_rank: None, rows: &rows, tables: &[0] }];
         let plan = &mut B::Plan::default();
         let step = backend.begin(&batch, &attentions, plan)?;
         let bare = HeadTransform { heads, query_norm: None, key_norm: None, value_norm: None, cos_sin: None };

@@ -38,12 +38,14 @@ fn a_repeated_pass_allocates_nothing() -> Result<()> {
     let ones = |rows: usize| Tensor::ones((rows, width), DType::F32, &Device::Cpu);
     let (square, tall) = (cpu.matrix(&ones(width)?)?, cpu.matrix(&ones(2 * width)?)?);
     let gated = || cpu.gated_matrix(&ones(2 * width)?);
+    let gate_up = gated()?;
     let norm =
         Norm { weight: cpu.vector(&ones(1)?.flatten_all()?)?, width, epsilon: 1e-5, subtract_mean: false };
     let experts = Experts {
-        gate_up: vec![gated()?, gated()?],
-        down: vec![cpu.matrix(&ones(width)?)?, cpu.matrix(&ones(width)?)?],
-        scales: vec![1.0; 2],
+        up: UpProjections::Gated(vec![gated()?, gated()?, gated()?, gated()?]),
+        groups: Some(ExpertGroups { count: 2, kept: 1 }),
+        down: (0..4).map(|_| cpu.matrix(&ones(width)?)).collect::<Result<_>>()?,
+        scales: vec![1.0; 4],
         correction_bias: None,
         biases: None,
         top_k: 1,
@@ -57,22 +59,34 @@ fn a_repeated_pass_allocates_nothing() -> Result<()> {
     };
     let mut batch = Batch { rows, pools: vec![pool], ..Batch::default() };
     batch.push_run(0..20, Some(0), 0);
-    let shape = DeltaNetShape { key_heads: 1, key_size: 16, value_heads: 1, value_size: 16 };
+    let shape =
+        RecurrentShape { rule: Rule::GatedDelta, key_heads: 1, key_size: 16, value_heads: 1, value_size: 16 };
     let vector = |length: usize| cpu.vector(&Tensor::ones(length, DType::F32, &Device::Cpu)?);
-    let delta = GatedDeltaNet {
-        shape,
-        conv_weights: vector(DeltaNetShape::CONV_KERNEL * shape.channels())?,
-        decay_rates: vector(1)?,
-        decay_biases: vector(1)?,
+    let recurrence = |rule: Rule| {
+        anyhow::Ok(Recurrence {
+            shape: RecurrentShape { rule, ..shape },
+            conv_weights: vector(RecurrentShape::CONV_KERNEL * shape.channels())?,
+            conv_biases: vector(shape.channels())?,
+            decay_rates: vector(1)?,
+            decay_biases: vector(1)?,
+            skips: vector(1)?,
+        })
     };
-    let (to_delta, mut states) = (cpu.matrix(&ones(shape.row_width())?)?, cpu.states(shape, 1)?);
+    let recurrences = [recurrence(Rule::GatedDelta)?, recurrence(Rule::Mamba2)?];
+    let (to_recurrence, mut states) = (cpu.matrix(&ones(shape.row_width())?)?, cpu.states(shape, 1)?);
+    let (mut latents, mut selection) = (cpu.latent_cache(width, 10)?, cpu.empty()?);
+    let (cos_sin, weights) =
+        (cpu.upload(&ones(20)?.narrow(1, 0, 16)?)?, cpu.upload(&ones(20)?.narrow(1, 0, 2)?)?);
     let attentions = [&batch.rows[..1], &batch.rows].map(|rows| Attention {
         heads,
         scale: 1.0,
         window: None,
+        latent_rank: None,
         rows,
         tables: &batch.pools[0].tables,
     });
+    let latent =
+        [Attention { heads: Heads { size: width, ..heads }, latent_rank: Some(32), ..attentions[1] }];
     let transform =
         HeadTransform { heads, query_norm: None, key_norm: None, value_norm: None, cos_sin: None };
     let (mut cache, mut x, mut y) = (cpu.cache(heads, 10)?, cpu.empty()?, cpu.empty()?);
@@ -89,12 +103,20 @@ fn a_repeated_pass_allocates_nothing() -> Result<()> {
             cpu.attend(&y, &cache, (&step, index), None, &mut inner)?;
         }
         cpu.linear_add(&inner, &square, 1.0, &mut x)?;
-        cpu.linear_gated(&normed, &experts.gate_up[0], Activation::Silu, &mut inner)?;
+        cpu.linear_gated(&normed, &gate_up, Activation::Silu, &mut inner)?;
         cpu.experts(&normed, &x, &experts, &mut y)?;
         cpu.add(&mut x, 1.0, &y, Some(&norm))?;
         cpu.sigmoid_gate(&mut normed, &x)?;
-        cpu.linear(&normed, &to_delta, &mut y)?;
-        cpu.gated_delta_net(&mut y, &delta, &mut states, &step, &mut x)?;
+        let latent_step = Step { attentions: &latent, ..step };
+        cpu.store_latent(&mut x, &cos_sin, &mut latents, (&step, 0))?;
+        cpu.linear(&normed, &tall, &mut y)?;
+        cpu.select_positions([&y, &weights], &latents, (&latent_step, 0), 100, &mut selection)?;
+        cpu.attend_latent(&y, &latents, (&latent_step, 0), Some(&selection), &mut inner)?;
+        cpu.linear_by_head(&inner, &square, &mut y)?;
+        for layer in &recurrences {
+            cpu.linear(&normed, &to_recurrence, &mut y)?;
+            cpu.recurrence(&mut y, layer, &mut states, &step, &mut x)?;
+        }
         Ok(ALLOCATIONS.get() - before)
     };
     assert!(pass()? > 0, "the allocations are not being counted");

@@ -73,8 +73,8 @@ fn a_wrong_index_is_caught_in_each_operation() {
     assert_caught(Operation::Rope, "rope.cuh", "slot < copy.end_slot", "slot <= copy.end_slot");
     assert_caught(Operation::Gating, "rowwise.cuh", "args.up_start + column", "column");
     assert_caught(
-        Operation::GatedDeltaNet,
-        "gated_delta_net.cuh",
+        Operation::Recurrence,
+        "recurrence.cuh",
         "head / (args.value_heads / args.key_heads)",
         "head % args.key_heads",
     );
@@ -84,6 +84,8 @@ fn a_wrong_index_is_caught_in_each_operation() {
         "__uint_as_float(units[1])",
         "__uint_as_float(units[0])",
     );
+    assert_caught(Operation::LatentAttention, "latent.cuh", "unsigned(selected[index])", "index");
+    assert_caught(Operation::Indexer, "indexer.cuh", "tied++ < ties", "++tied < ties");
     assert_caught(Operation::Sampling, "sampling.cuh", "request.top_k - 1", "request.top_k");
 }
 

@@ -1,8 +1,8 @@
 //! Every route of every operation against the portable backend, on shapes that fill no tile, under
 //! AddressSanitizer.
 
-use ibb_kernels::cuda::{MoeShape, Operation, Route, Shapes};
-use ibb_kernels::{Activation, DeltaNetShape, Heads, Layout};
+use ibb_kernels::cuda::{IndexerShape, LatentShape, MoeShape, Operation, Route, Shapes};
+use ibb_kernels::{Activation, ExpertGroups, Heads, Layout, RecurrentShape, Rule};
 
 use crate::stand_in::{Build, failure, self_test};
 
@@ -21,26 +21,48 @@ pub fn shapes() -> Shapes {
         width,
         count,
         top_k,
+        groups: None,
         has_correction_bias: false,
         has_biases: false,
         layouts: [None; 2],
         activation,
     };
     let layout = |inputs, sample: usize| Some(Layout::samples(inputs)[sample]);
-    let delta = |key_heads, key_size, value_heads, value_size| DeltaNetShape {
+    let delta = |key_heads, key_size, value_heads, value_size| RecurrentShape {
+        rule: Rule::GatedDelta,
         key_heads,
         key_size,
         value_heads,
         value_size,
     };
+    let mamba = |shape| RecurrentShape { rule: Rule::Mamba2, ..shape };
+    let latent = |heads, rank, rope_size, top_k| LatentShape {
+        heads,
+        rank,
+        rope_size,
+        query_size: 24,
+        value_size: 9,
+        top_k,
+    };
     Shapes {
+        latents: vec![
+            latent(1, 8, 8, None),
+            latent(35, 24, 16, Some(7)),
+            latent(2, 512, 64, Some(30)),
+            latent(1, 256, 64, Some(600)),
+        ],
+        indexers: vec![
+            IndexerShape { heads: 3, size: 8, top_k: 1 },
+            IndexerShape { heads: 17, size: 24, top_k: 100 },
+        ],
         matmuls: vec![(2, 1), (70, 83), (264, 136), (33, 264)],
-        norms: vec![(1, 1), (84, 42), (256, 256), (2300, 575)],
+        norms: vec![(1, 1), (84, 42), (256, 256), (2300, 575), (2304, 1152)],
         gates: vec![
             (1, Activation::Silu),
             (84, Activation::GeluTanh),
             (2056, Activation::Silu),
             (30, Activation::SwiGluOai),
+            (20, Activation::ReluSquared),
         ],
         attentions: vec![
             attention(2, 2, 8, None),
@@ -54,6 +76,15 @@ pub fn shapes() -> Shapes {
         moes: vec![
             moe(40, 22, 7, 3, Activation::GeluTanh),
             MoeShape { has_correction_bias: true, ..moe(136, 72, 37, 2, Activation::Silu) },
+            MoeShape {
+                has_correction_bias: true,
+                groups: Some(ExpertGroups { count: 5, kept: 2 }),
+                ..moe(24, 13, 35, 3, Activation::ReluSquared)
+            },
+            MoeShape {
+                layouts: [layout(32, 2), layout(32, 5)],
+                ..moe(32, 32, 3, 1, Activation::ReluSquared)
+            },
             MoeShape { has_biases: true, ..moe(9, 3, 2, 2, Activation::SwiGluOai) },
             MoeShape { layouts: [layout(288, 2), layout(32, 5)], ..moe(288, 32, 3, 1, Activation::Silu) },
             MoeShape {
@@ -62,7 +93,13 @@ pub fn shapes() -> Shapes {
                 ..moe(32, 13, 3, 2, Activation::SwiGluOai)
             },
         ],
-        deltas: vec![delta(1, 16, 2, 8), delta(2, 128, 6, 24), delta(17, 48, 34, 8)],
+        recurrences: vec![
+            delta(1, 16, 2, 8),
+            delta(2, 128, 6, 24),
+            delta(17, 48, 34, 8),
+            mamba(delta(2, 32, 6, 4)),
+            mamba(delta(1, 256, 2, 20)),
+        ],
         // The first is deep enough to be split.
         narrow: [(Layout::samples(608)[2], 136)]
             .into_iter()
@@ -90,11 +127,20 @@ fn every_route_agrees_with_the_portable_backend() {
 #[test]
 #[ignore = "needs the stand-in"]
 fn exact_routes_give_a_row_the_same_bits_in_any_batch() {
-    let shapes =
-        Shapes { attentions: vec![attention(3, 1, 64, None), attention(1, 1, 512, Some(70))], ..shapes() };
-    for operation in
-        [Operation::Matmul, Operation::Norms, Operation::Attention, Operation::Moe, Operation::Dequantize]
-    {
+    let shapes = Shapes {
+        attentions: vec![attention(3, 1, 64, None), attention(1, 1, 512, Some(70))],
+        latents: shapes().latents[1..2].to_vec(),
+        ..shapes()
+    };
+    for operation in [
+        Operation::Matmul,
+        Operation::Norms,
+        Operation::Attention,
+        Operation::LatentAttention,
+        Operation::Indexer,
+        Operation::Moe,
+        Operation::Dequantize,
+    ] {
         for &route in operation.routes().iter().filter(|&&route| operation.can_be_exact(route)) {
             assert_passes((operation, route), true, &shapes);
         }
@@ -107,12 +153,20 @@ fn offsets_pass_32_bits() {
     let shapes = Shapes {
         large_offsets: true,
         attentions: vec![attention(2, 2, 64, Some(100))],
+        latents: shapes().latents[1..2].to_vec(),
+        indexers: shapes().indexers[..1].to_vec(),
         norms: vec![(1100, 1100)],
-        deltas: shapes().deltas[..1].to_vec(),
+        recurrences: shapes().recurrences[..1].to_vec(),
         ..shapes()
     };
-    for operation in [Operation::Elementwise, Operation::Rope, Operation::Attention, Operation::GatedDeltaNet]
-    {
+    for operation in [
+        Operation::Elementwise,
+        Operation::Rope,
+        Operation::Attention,
+        Operation::LatentAttention,
+        Operation::Indexer,
+        Operation::Recurrence,
+    ] {
         for &route in operation.routes().iter().filter(|&&route| route != Route::Portable) {
             assert_passes((operation, route), false, &shapes);
         }

@@ -107,9 +107,13 @@ fn not_finite_errors(scratch: &Scratch, run_id: &str) -> Vec<(String, String)> {
 
 #[test]
 fn a_token_whose_embedding_is_nan_costs_only_the_trials_that_have_it() {
-    // Plain layers in the least memory, which reuses pages; windows and experts; and recurrent states.
-    for (model, flags) in [("qwen3", "--concurrency 1"), ("gpt-oss", ""), ("qwen35-moe", "--devices cpu,cpu")]
-    {
+    // Plain layers in the least memory, which reuses pages; windows and experts; recurrent states; and latents.
+    for (model, flags) in [
+        ("qwen3", "--concurrency 1"),
+        ("gpt-oss", ""),
+        ("qwen35-moe", "--devices cpu,cpu"),
+        ("glm4-lite", "--concurrency 1"),
+    ] {
         let scratch = with_rare_token(&[model, "granite"]);
         spoil(&scratch, model, RARE_TOKEN);
         let run = format!("{SHORT_RUN} --judge granite --verdict-only --only *share_tip* --only *tenant*");

@@ -165,6 +165,11 @@ fn recurrent_layers_repeat_under_random_schedules() {
     assert_random_schedules_agree("qwen35-moe", "gpt-oss", 4);
 }
 
+#[test]
+fn mamba_layers_and_sparse_latent_attention_repeat_under_random_schedules() {
+    assert_random_schedules_agree("nemotron", "deepseek32", 5);
+}
+
 fn real_model(scratch: &Scratch, flags: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_ibb-local"));
     command

@@ -8,6 +8,7 @@ use super::buffer::Rows;
 use super::operand::Operand;
 use super::simd_level::SimdLevel;
 use super::thread_pool::ThreadPool;
+use crate::Row;
 use crate::routing::Routing;
 
 pub struct Cpu {
@@ -20,6 +21,9 @@ pub struct Cpu {
 #[derive(Default)]
 pub(super) struct Workspace {
     pub(super) partial_attention: Rows,
+    /// The rows and page tables under which sparse attention sees its selections.
+    pub(super) virtual_rows: Vec<Row>,
+    pub(super) virtual_tables: Vec<u32>,
     pub(super) experts: MoeWorkspace,
 }
 

@@ -40,6 +40,8 @@ pub trait Isa: Copy + Send + Sync {
 
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
     /// Returns `b` if either argument is NaN.
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use anyhow::{Result, ensure};
 use half::bf16;
 
+use super::attention::Pages;
 use super::buffer::Lines;
 use super::convert::f32_to_bf16;
 use super::isa::{Isa, LANES, Line};
@@ -21,16 +22,16 @@ const EXTENT_PAGES: usize = 8;
 
 pub struct Cache {
     lines: Lines,
-    pub(super) layout: PageLayout,
+    layout: PageLayout,
 }
 
 /// For each head, a page has keys (columns are slots, inputs are dimensions) and values (columns
 /// are dimensions, inputs are slots).
 #[derive(Clone, Copy)]
-pub struct PageLayout {
+struct PageLayout {
     heads: Heads,
-    pub keys: Packing,
-    pub values: Packing,
+    keys: Packing,
+    values: Packing,
 }
 
 impl PageLayout {
@@ -59,6 +60,13 @@ impl PageLayout {
     }
 }
 
+/// Whether bf16 holds all as finite numbers. `Backend::rope_and_store` explains why only such values are stored.
+#[inline(always)]
+pub fn are_finite(values: &[f32]) -> bool {
+    // A fold is vectorised, unlike a search that can stop early.
+    values.iter().fold(true, |all, value| all & (value.abs() <= MAX_VALUE))
+}
+
 /// Lets many threads fill slots, which share cache lines.
 pub struct Writer<'a> {
     values: &'a [AtomicU16],
@@ -69,9 +77,7 @@ impl Writer<'_> {
     #[inline(always)]
     pub fn write(&self, head: usize, at: &SlotWrite, key: &[f32], value: &[f32]) {
         let slot = at.slot as usize;
-        // `Backend::rope_and_store` explains why only finite values are stored. A fold is vectorised, unlike
-        // a search that can stop early.
-        let is_finite = value.iter().fold(true, |all, value| all & (value.abs() <= MAX_VALUE));
+        let is_finite = are_finite(value);
         for (offset, pair) in self.layout.key_offsets(head, at.page, slot).zip(key.as_chunks::<2>().0) {
             for (cell, &dimension) in self.values[offset..offset + 2].iter().zip(pair) {
                 cell.store(if is_finite { f32_to_bf16(dimension) } else { bf16::NAN.to_bits() }, Relaxed);
@@ -121,11 +127,23 @@ impl Cache {
         let values = unsafe { std::slice::from_raw_parts(values.as_mut_ptr().cast(), values.len()) };
         Writer { values, layout: self.layout }
     }
+}
 
-    /// Returns one head's keys and values in a page.
+impl Pages for Cache {
     #[inline(always)]
-    pub(super) fn page(&self, head: usize, page: usize) -> (&[Line], &[Line]) {
-        let (lines, [keys, values]) = (self.lines.as_slice(), self.layout.first_lines(head, page));
-        (&lines[keys..][..self.layout.keys.lines()], &lines[values..][..self.layout.values.lines()])
+    fn keys<'a, I: Isa>(&'a self, head: usize, page: usize, _: &'a mut Vec<Line>) -> (Packing, &'a [Line]) {
+        let (packing, [first, _]) = (self.layout.keys, self.layout.first_lines(head, page));
+        (packing, &self.lines.as_slice()[first..][..packing.lines()])
+    }
+
+    #[inline(always)]
+    fn values<'a, I: Isa>(&'a self, head: usize, page: usize, _: &'a mut Vec<Line>) -> (Packing, &'a [Line]) {
+        let (packing, [_, first]) = (self.layout.values, self.layout.first_lines(head, page));
+        (packing, &self.lines.as_slice()[first..][..packing.lines()])
+    }
+
+    #[inline(always)]
+    fn addresses(&self, head: usize, page: usize) -> [*const Line; 2] {
+        self.layout.first_lines(head, page).map(|first| self.lines.as_slice().as_ptr().wrapping_add(first))
     }
 }

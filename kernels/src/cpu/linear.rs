@@ -4,6 +4,8 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
+use anyhow::{Result, ensure};
+
 use super::buffer::{Blocks, Rows, SharedRows};
 use super::isa::LANES;
 use super::math::activate;
@@ -136,7 +138,7 @@ impl GroupedMatmul<'_> {
                 isa.enable(
                     #[inline(always)]
                     || {
-                        matmul_task(isa, x, rows.clone(), weights, panels.clone(), scratch);
+                        matmul_task(isa, (x, 0), rows.clone(), weights, panels.clone(), scratch);
                         for (index, row) in rows.enumerate() {
                             let sums = scratch.sums.row_mut(index);
                             if let Some(bias) = &weights.bias {
@@ -223,13 +225,74 @@ impl GroupedMatmul<'_> {
             },
         );
     }
+
+    /// `out = activation(y) · y`, where `y = x · weightsᵀ`.
+    pub fn activate<I: Decode>(
+        &self,
+        isa: I,
+        workers: &ThreadPool,
+        activation: Activation,
+        out: &mut Operand,
+    ) {
+        let width = self.shape().outputs;
+        out.reshape::<I>(self.x.count(), width);
+        let out = SharedRows::new(&mut out.words);
+        self.compute(
+            isa,
+            workers,
+            1,
+            #[inline(always)]
+            |row, panel, sums| {
+                let columns = panel * LANES..width.min(panel * LANES + sums.len());
+                let activated = &mut [0.0; GROUP_PANELS * LANES][..columns.len()];
+                activate::<I>(activation, sums, sums, activated);
+                // SAFETY: calls do not overlap, and a panel is a whole number of words.
+                fill_words(isa, unsafe { out.part(row, words_of::<I>(columns)) }, activated);
+            },
+        );
+    }
 }
 
-/// Multiplies `rows` of `x` by `panels` of the weights into `scratch.sums`, a cache block at a time.
+pub fn linear_by_head<I: Decode>(
+    isa: I,
+    workers: &ThreadPool,
+    x: &Operand,
+    weights: &Matrix,
+    out: &mut Rows,
+) -> Result<()> {
+    let heads = x.width / weights.inputs;
+    let panels = weights.outputs / heads / LANES;
+    ensure!(
+        weights.layout.is_none() && heads * panels * LANES == weights.outputs,
+        "no kernel takes {heads} heads of {} outputs in all",
+        weights.outputs
+    );
+    out.reshape(x.count(), weights.outputs);
+    let out = SharedRows::new(out);
+    let row_blocks = Blocks::new(x.count(), MAX_TASK_ROWS);
+    workers.run(row_blocks.count() * heads, &|task| {
+        let (rows, head) = (row_blocks.get(task / heads), task % heads);
+        let own = head * panels..(head + 1) * panels;
+        SCRATCH.with_borrow_mut(|scratch| {
+            isa.enable(
+                #[inline(always)]
+                || matmul_task(isa, (x, head * weights.inputs), rows.clone(), weights, own.clone(), scratch),
+            );
+            for (row, sums) in rows.zip(scratch.sums.iter()) {
+                // SAFETY: each task has its own rows and head.
+                unsafe { out.part(row, own.start * LANES..own.end * LANES) }.copy_from_slice(sums);
+            }
+        });
+    });
+    Ok(())
+}
+
+/// Multiplies `rows` of `x` by `panels` of the weights into `scratch.sums`, a cache block at a time. For bf16
+/// weights, the inputs may start at a later column of `x`.
 #[inline(always)]
 fn matmul_task<I: Decode>(
     isa: I,
-    x: &Operand,
+    (x, first_input): (&Operand, usize),
     rows: Range<usize>,
     weights: &Matrix,
     panels: Range<usize>,
@@ -250,7 +313,7 @@ fn matmul_task<I: Decode>(
         let depths = Blocks::new(whole.pairs, block_lines / whole.pair_stride);
         for depth in 0..depths.count() {
             let pairs = depths.get(depth);
-            let lhs = Lhs::new(&x.words, rows.clone(), words_of::<I>(0..2 * pairs.start).end);
+            let lhs = Lhs::new(&x.words, rows.clone(), words_of::<I>(0..first_input + 2 * pairs.start).end);
             let strip = whole.over(pairs);
             let ahead = if is_streaming { STREAMING_PREFETCH_LINES } else { strip.pairs * strip.pair_stride };
             let sums = Accumulators::new(sums, 0, column, depth > 0);

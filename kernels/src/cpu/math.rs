@@ -58,6 +58,12 @@ pub fn activate<I: Isa>(activation: Activation, gate: &[f32], up: &[f32], out: &
     let (linear, cubic) = match activation {
         Activation::Silu => (1.0, 0.0),
         Activation::GeluTanh => (GELU_SCALE, GELU_SCALE * 0.044715),
+        Activation::ReluSquared => {
+            for (out, (&x, up)) in out.iter_mut().zip(gate.iter().zip(up)) {
+                *out = if x < 0.0 { 0.0 } else { x * up };
+            }
+            return;
+        }
         Activation::SwiGluOai => {
             for (out, (&x, up)) in out.iter_mut().zip(gate.iter().zip(up)) {
                 let x = x.clamp(f32::MIN, Activation::LIMIT);

@@ -7,9 +7,9 @@ mod attention;
 mod buffer;
 mod context;
 mod convert;
-mod gated_delta_net;
 mod isa;
 mod kv_cache;
+mod latent;
 mod linear;
 mod math;
 mod matmul;
@@ -19,6 +19,7 @@ mod narrow;
 mod operand;
 mod packing;
 mod plain;
+mod recurrence;
 mod roofline;
 mod rope;
 mod rowwise;
@@ -36,19 +37,21 @@ use buffer::Rows;
 use candle_core::{DType, Device, Tensor};
 pub use context::Cpu;
 use context::Workspace;
-use gated_delta_net::States;
+use isa::LANES;
 use kv_cache::Cache;
+use latent::LatentCache;
 use linear::GroupedMatmul;
 use matrix::{GatedMatrix, Matrix};
 use operand::Operand;
+use recurrence::States;
 pub use roofline::Roofline;
 pub use simd_level::SimdLevel;
 use simd_level::with_isa;
 pub use thread_pool::ThreadPool;
 
 use crate::{
-    Activation, Backend, DeltaNetShape, Experts, GatedDeltaNet, HeadTransform, Heads, HostMatrix,
-    NarrowMatrix, Norm, QueryScaling, Rope, SampleRequest, SampledToken, Step,
+    Activation, Backend, Experts, HeadTransform, Heads, HostMatrix, NarrowMatrix, Norm, QueryScaling,
+    Recurrence, RecurrentShape, Rope, SampleRequest, SampledToken, Step, UpProjections,
 };
 
 impl Backend for Cpu {
@@ -58,6 +61,7 @@ impl Backend for Cpu {
     type GatedMatrix = GatedMatrix;
     type Vector = Vec<f32>;
     type Cache = Cache;
+    type LatentCache = LatentCache;
     type States = States;
     type Moe = Experts<Self>;
     type Plan = ();
@@ -86,7 +90,11 @@ impl Backend for Cpu {
 
     fn moe(&self, mut experts: Experts<Self>) -> Result<Experts<Self>> {
         if let Some([gate_up, down]) = experts.biases.take() {
-            let matrices = experts.gate_up.iter_mut().map(|gated| &mut gated.0).chain(&mut experts.down);
+            let up: Vec<_> = match &mut experts.up {
+                UpProjections::Gated(all) => all.iter_mut().map(|gated| &mut gated.0).collect(),
+                UpProjections::Ungated(all) => all.iter_mut().collect(),
+            };
+            let matrices = up.into_iter().chain(&mut experts.down);
             let biases =
                 [gate_up.to_dtype(DType::F32)?.to_vec2()?, down.to_dtype(DType::F32)?.to_vec2()?].concat();
             matrices.zip(biases).for_each(|(matrix, bias)| matrix.set_bias(&bias));
@@ -98,7 +106,11 @@ impl Backend for Cpu {
         with_isa!(self.level, isa => Cache::new(isa, heads, pages))
     }
 
-    fn states(&self, shape: DeltaNetShape, slots: usize) -> Result<States> {
+    fn latent_cache(&self, width: usize, pages: usize) -> Result<LatentCache> {
+        LatentCache::new(width, pages)
+    }
+
+    fn states(&self, shape: RecurrentShape, slots: usize) -> Result<States> {
         States::new(shape, slots)
     }
 
@@ -184,8 +196,23 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn linear_by_head(&self, x: &Operand, weights: &Matrix, out: &mut Rows) -> Result<()> {
+        with_isa!(self.level, isa => linear::linear_by_head(isa, &self.workers, x, weights, out))
+    }
+
     fn norm(&self, x: &mut Rows, norm: &Norm<Self>) -> Result<()> {
-        with_isa!(self.level, isa => rowwise::norm(isa, &self.workers, x, norm));
+        let columns = 0..x.width();
+        with_isa!(self.level, isa => rowwise::norm(isa, &self.workers, x, columns, norm));
+        Ok(())
+    }
+
+    fn norm_columns(&self, x: &mut Rows, first: usize, norm: &Norm<Self>) -> Result<()> {
+        with_isa!(self.level, isa => rowwise::norm(isa, &self.workers, x, first..first + norm.width, norm));
+        Ok(())
+    }
+
+    fn gated_norm(&self, x: &mut Rows, gate: &Rows, norm: &Norm<Self>, out: &mut Operand) -> Result<()> {
+        with_isa!(self.level, isa => rowwise::gated_norm(isa, &self.workers, [x, gate], norm, out));
         Ok(())
     }
 
@@ -269,15 +296,54 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn gated_delta_net(
+    fn store_latent(
         &self,
         x: &mut Rows,
-        delta: &GatedDeltaNet<Self>,
+        cos_sin: &Rows,
+        cache: &mut LatentCache,
+        (step, pool): (&Step<Self>, usize),
+    ) -> Result<()> {
+        cache.store(x, cos_sin, &step.batch.pools[pool]);
+        Ok(())
+    }
+
+    fn select_positions(
+        &self,
+        queries_and_weights: [&Rows; 2],
+        keys: &LatentCache,
+        (step, index): (&Step<Self>, usize),
+        top_k: usize,
+        out: &mut Rows,
+    ) -> Result<()> {
+        let (workers, attention) = (&self.workers, &step.attentions[index]);
+        with_isa!(self.level, isa => latent::select_positions(isa, workers, queries_and_weights, keys, attention, top_k, out));
+        Ok(())
+    }
+
+    fn attend_latent(
+        &self,
+        queries: &Rows,
+        cache: &LatentCache,
+        (step, index): (&Step<Self>, usize),
+        selection: Option<&Rows>,
+        out: &mut Operand,
+    ) -> Result<()> {
+        let (attention, workspace) = (&step.attentions[index], &mut *self.workspace());
+        ensure!(attention.value_size().is_multiple_of(LANES), "a latent's rank is not a multiple of {LANES}");
+        let (workers, stored) = (&self.workers, (queries, cache));
+        with_isa!(self.level, isa => latent::attend_latent(isa, workers, stored, attention, selection, workspace, out));
+        Ok(())
+    }
+
+    fn recurrence(
+        &self,
+        x: &mut Rows,
+        layer: &Recurrence<Self>,
         states: &mut States,
         step: &Step<Self>,
         out: &mut Rows,
     ) -> Result<()> {
-        with_isa!(self.level, isa => gated_delta_net::gated_delta_net(isa, &self.workers, x, delta, (states, &step.batch.runs), out));
+        with_isa!(self.level, isa => recurrence::recurrence(isa, &self.workers, x, layer, (states, &step.batch.runs), out));
         Ok(())
     }
 

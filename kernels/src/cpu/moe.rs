@@ -6,8 +6,8 @@ use super::linear::GroupedMatmul;
 use super::narrow::Decode;
 use super::operand::Operand;
 use super::thread_pool::ThreadPool;
-use crate::Experts;
 use crate::routing::Routing;
+use crate::{Experts, UpProjections};
 
 pub fn fused_experts<I: Decode>(
     isa: I,
@@ -29,9 +29,16 @@ pub fn fused_experts<I: Decode>(
     });
 
     let count = groups.len();
-    let gate_up =
-        |group: usize| (groups[group].assignments.clone(), &experts.gate_up[groups[group].expert].0);
-    GroupedMatmul { x: inputs, count, part: &gate_up }.gate(isa, workers, experts.activation, inner);
+    match &experts.up {
+        UpProjections::Gated(all) => {
+            let part = &|group: usize| (groups[group].assignments.clone(), &all[groups[group].expert].0);
+            GroupedMatmul { x: inputs, count, part }.gate(isa, workers, experts.activation, inner);
+        }
+        UpProjections::Ungated(all) => {
+            let part = &|group: usize| (groups[group].assignments.clone(), &all[groups[group].expert]);
+            GroupedMatmul { x: inputs, count, part }.activate(isa, workers, experts.activation, inner);
+        }
+    }
     let down = |group: usize| (groups[group].assignments.clone(), &experts.down[groups[group].expert]);
     outputs.reshape(inner.count(), x.width);
     GroupedMatmul { x: inner, count, part: &down }.store(isa, workers, outputs, 0);

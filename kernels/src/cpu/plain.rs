@@ -52,6 +52,11 @@ impl<const PAIRED: bool> Isa for Plain<PAIRED> {
     }
 
     #[inline(always)]
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        from_fn(|lane| a[lane] * b[lane])
+    }
+
+    #[inline(always)]
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
         from_fn(|lane| if a[lane] > b[lane] { a[lane] } else { b[lane] })
     }

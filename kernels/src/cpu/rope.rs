@@ -13,7 +13,13 @@ fn norm_and_rope(heads: &mut [f32], norm: Option<&Norm<Cpu>>, cos_sin: Option<&[
     if let Some(norm) = norm {
         normalise(heads, norm);
     }
-    let Some(cos_sin) = cos_sin else { return };
+    if let Some(cos_sin) = cos_sin {
+        rotate(heads, cos_sin);
+    }
+}
+
+#[inline(always)]
+pub fn rotate(heads: &mut [f32], cos_sin: &[f32]) {
     let (cos, sin) = cos_sin.split_at(cos_sin.len() / 2);
     for head in heads.chunks_mut(cos_sin.len()) {
         let (first, second) = head.split_at_mut(cos.len());

@@ -1,6 +1,7 @@
 //! Norms, activations and other operations that treat each row alone.
 
 use std::cell::RefCell;
+use std::ops::Range;
 
 use super::buffer::Rows;
 use super::context::Cpu;
@@ -33,13 +34,13 @@ macro_rules! each_row {
 
 #[inline(always)]
 pub fn normalise(values: &mut [f32], norm: &Norm<Cpu>) {
-    for run in values.chunks_mut(norm.width) {
+    for (run, weights) in values.chunks_mut(norm.width).zip(norm.weight.chunks(norm.width).cycle()) {
         if norm.subtract_mean {
             let mean = sum_of(run, |value| value) / norm.width as f32;
             run.iter_mut().for_each(|value| *value -= mean);
         }
         let factor = 1.0 / (sum_of(run, |value| value * value) / norm.width as f32 + norm.epsilon).sqrt();
-        for (value, weight) in run.iter_mut().zip(&norm.weight) {
+        for (value, weight) in run.iter_mut().zip(weights) {
             *value = *value * factor * weight;
         }
     }
@@ -54,8 +55,23 @@ fn normed<'a>(values: &'a [f32], norm: Option<&Norm<Cpu>>, spare: &'a mut [f32])
     spare
 }
 
-pub fn norm<I: Isa>(isa: I, workers: &ThreadPool, x: &mut Rows, norm: &Norm<Cpu>) {
-    each_row!(isa, workers, x, 0, |_, row, _| { normalise(row, norm) });
+pub fn norm<I: Isa>(isa: I, workers: &ThreadPool, x: &mut Rows, columns: Range<usize>, norm: &Norm<Cpu>) {
+    each_row!(isa, workers, x, 0, |_, row, _| { normalise(&mut row[columns.clone()], norm) });
+}
+
+pub fn gated_norm<I: Isa>(
+    isa: I,
+    workers: &ThreadPool,
+    [x, gate]: [&Rows; 2],
+    norm: &Norm<Cpu>,
+    out: &mut Operand,
+) {
+    out.reshape::<I>(x.count(), x.width());
+    each_row!(isa, workers, out.words, x.width(), |index, words, spare| {
+        activate::<I>(Activation::Silu, gate.row(index), x.row(index), spare);
+        normalise(spare, norm);
+        fill_words(isa, words, spare);
+    });
 }
 
 pub fn operand<I: Isa>(isa: I, workers: &ThreadPool, x: &Rows, norm: Option<&Norm<Cpu>>, out: &mut Operand) {

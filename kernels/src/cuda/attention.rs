@@ -13,7 +13,7 @@ use super::routes::Route;
 use super::tiling::Tiling;
 use crate::{Attention, Heads, Step};
 
-const THREADS: u32 = 128;
+pub const THREADS: u32 = 128;
 /// The plain kernel takes one query vector for each of its warps.
 const PLAIN_VECTORS: usize = 4;
 
@@ -40,7 +40,7 @@ fn choose(route: Route, heads: Heads) -> Result<(Kernel, usize)> {
 }
 
 pub fn tile(cuda: &Cuda, route: Route, attention: &Attention) -> Result<Tiling> {
-    if route == Route::Portable {
+    if route == Route::Portable || attention.latent_rank.is_some() {
         return Ok(Tiling::default());
     }
     let (kernel, tile_rows) = choose(route, attention.heads)?;
@@ -67,13 +67,14 @@ struct AttentionArgs {
 }
 
 #[repr(C)]
-struct MergeArgs {
-    partials: Address,
-    sinks: Address,
-    merges: Address,
-    out: Address,
-    heads: u32,
-    size: u32,
+pub struct MergeArgs {
+    pub partials: Address,
+    pub sinks: Address,
+    pub merges: Address,
+    pub out: Address,
+    pub heads: u32,
+    pub size: u32,
+    pub parts: u32,
 }
 
 pub fn attend(
@@ -123,6 +124,7 @@ pub fn attend(
         out: out.address(),
         heads: heads.query as u32,
         size: heads.size as u32,
+        parts: 0,
     };
     // SAFETY: the merges name partial results that the launch above writes, and rows of `out`.
     unsafe {

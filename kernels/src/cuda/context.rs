@@ -25,6 +25,9 @@ pub struct Cuda {
 pub(super) struct Workspace {
     pub(super) gate_up: Operand,
     pub(super) partial_attention: Buffer<f32>,
+    /// The tables of a matmul by head.
+    pub(super) head_blocks: Buffer<u32>,
+    pub(super) index_scores: Buffer<f32>,
     pub(super) experts: MoeWorkspace,
     pub(super) sampler: Sampler,
 }

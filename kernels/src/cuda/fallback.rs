@@ -13,8 +13,8 @@ use super::rope::Cache;
 use super::rowwise::Update;
 use super::weights::Weights;
 use crate::{
-    Activation, Backend, Experts, GatedDeltaNet, HeadTransform, Norm, OutOfMemory, Portable, Rope,
-    SampleRequest, SampledToken, Step,
+    Activation, Backend, Experts, HeadTransform, Norm, OutOfMemory, Portable, Recurrence, Rope,
+    SampleRequest, SampledToken, Step, UpProjections,
 };
 
 pub struct Fallback<'a> {
@@ -24,6 +24,8 @@ pub struct Fallback<'a> {
 
 /// candle's kernels index in 32 bits, and would silently read the wrong row of a larger tensor.
 pub const MAX_INDEXED_ELEMENTS: usize = u32::MAX as usize;
+
+const CACHE: &str = "one layer's cache; lower --memory";
 
 fn indexable_view(table: &Matrix, what: &str) -> Result<Tensor> {
     let view = table.view()?;
@@ -38,11 +40,12 @@ fn vector(values: &Buffer<f32>) -> Result<Tensor> {
     values.view(values.capacity())
 }
 
+fn viewed_norm(&Norm { ref weight, width, epsilon, subtract_mean }: &Norm<Cuda>) -> Result<Norm<Portable>> {
+    Ok(Norm { weight: vector(weight)?, width, epsilon, subtract_mean })
+}
+
 fn norm(norm: Option<&Norm<Cuda>>) -> Result<Option<Norm<Portable>>> {
-    let viewed = |&Norm { ref weight, width, epsilon, subtract_mean }: &Norm<Cuda>| {
-        Ok(Norm { weight: vector(weight)?, width, epsilon, subtract_mean })
-    };
-    norm.map(viewed).transpose()
+    norm.map(viewed_norm).transpose()
 }
 
 fn host_step<'a>(step: &Step<'a, Cuda>) -> Step<'a, Portable> {
@@ -135,6 +138,16 @@ impl<'a> Fallback<'a> {
         self.produce(out, |out| self.portable.operand(&values, norm(next_norm)?.as_ref(), out))
     }
 
+    pub fn norm_columns(&self, x: &mut Rows, first: usize, own: &Norm<Cuda>) -> Result<()> {
+        self.update(x, |x| self.portable.norm_columns(x, first, &viewed_norm(own)?))
+    }
+
+    pub fn gated_norm(&self, x: &Rows, gate: &Rows, own: &Norm<Cuda>, out: &mut Operand) -> Result<()> {
+        self.produce(out, |out| {
+            self.portable.gated_norm(&mut x.view()?, &gate.view()?, &viewed_norm(own)?, out)
+        })
+    }
+
     pub fn act_and_mul_halves(
         &self,
         gate_up: &Operand,
@@ -209,29 +222,84 @@ impl<'a> Fallback<'a> {
         sinks: Option<&Buffer<f32>>,
         out: &mut Operand,
     ) -> Result<()> {
-        let cache = indexable_view(cache, "one layer's cache; lower --memory")?;
+        let cache = indexable_view(cache, CACHE)?;
         let sinks = sinks.map(vector).transpose()?;
         self.produce(out, |out| {
             self.portable.attend(&qkv.view()?, &cache, (&host_step(step), index), sinks.as_ref(), out)
         })
     }
 
-    pub fn gated_delta_net(
+    pub fn linear_by_head(&self, x: &Operand, weights: &Matrix, out: &mut Rows) -> Result<()> {
+        self.produce(out, |out| self.portable.linear_by_head(&x.view()?, &weights.view()?, out))
+    }
+
+    pub fn store_latent(
         &self,
         x: &Rows,
-        delta: &GatedDeltaNet<Cuda>,
+        cos_sin: &Rows,
+        cache: &Cache,
+        (step, pool): (&Step<Cuda>, usize),
+    ) -> Result<()> {
+        self.portable.store_latent(
+            &mut x.view()?,
+            &cos_sin.view()?,
+            &mut cache.view()?,
+            (&host_step(step), pool),
+        )
+    }
+
+    pub fn select_positions(
+        &self,
+        [queries, weights]: [&Rows; 2],
+        keys: &Cache,
+        (step, index): (&Step<Cuda>, usize),
+        top_k: usize,
+        out: &mut Rows,
+    ) -> Result<()> {
+        let (keys, inputs) = (indexable_view(keys, CACHE)?, [&queries.view()?, &weights.view()?]);
+        self.produce(out, |out| {
+            self.portable.select_positions(inputs, &keys, (&host_step(step), index), top_k, out)
+        })
+    }
+
+    pub fn attend_latent(
+        &self,
+        queries: &Rows,
+        cache: &Cache,
+        (step, index): (&Step<Cuda>, usize),
+        selection: Option<&Rows>,
+        out: &mut Operand,
+    ) -> Result<()> {
+        let (cache, selection) = (indexable_view(cache, CACHE)?, selection.map(Rows::view).transpose()?);
+        self.produce(out, |out| {
+            self.portable.attend_latent(
+                &queries.view()?,
+                &cache,
+                (&host_step(step), index),
+                selection.as_ref(),
+                out,
+            )
+        })
+    }
+
+    pub fn recurrence(
+        &self,
+        x: &Rows,
+        layer: &Recurrence<Cuda>,
         states: &mut Rows,
         step: &Step<Cuda>,
         out: &mut Rows,
     ) -> Result<()> {
-        let delta = GatedDeltaNet {
-            shape: delta.shape,
-            conv_weights: vector(&delta.conv_weights)?,
-            decay_rates: vector(&delta.decay_rates)?,
-            decay_biases: vector(&delta.decay_biases)?,
+        let layer = Recurrence {
+            shape: layer.shape,
+            conv_weights: vector(&layer.conv_weights)?,
+            conv_biases: vector(&layer.conv_biases)?,
+            skips: vector(&layer.skips)?,
+            decay_rates: vector(&layer.decay_rates)?,
+            decay_biases: vector(&layer.decay_biases)?,
         };
         self.produce(out, |out| {
-            self.portable.gated_delta_net(&mut x.view()?, &delta, &mut states.view()?, &host_step(step), out)
+            self.portable.recurrence(&mut x.view()?, &layer, &mut states.view()?, &host_step(step), out)
         })
     }
 
@@ -246,8 +314,17 @@ impl<'a> Fallback<'a> {
             Weights::Narrow(narrow) => Matrix::of(self.gpu, &narrow.read(self.gpu, 0, narrow.count)?)?.view(),
         };
         let views = |[gate_up, down]: &[Rows; 2]| anyhow::Ok([gate_up.view()?, down.view()?]);
+        let up = match &experts.up {
+            UpProjections::Gated(all) => {
+                UpProjections::Gated(all.iter().map(|gated| view(&gated.matrix)).collect::<Result<_>>()?)
+            }
+            UpProjections::Ungated(all) => UpProjections::Ungated(
+                all.iter().map(|up| view(&up.with_padding_rows()?)).collect::<Result<_>>()?,
+            ),
+        };
         let experts = Experts {
-            gate_up: experts.gate_up.iter().map(|gated| view(&gated.matrix)).collect::<Result<_>>()?,
+            up,
+            groups: experts.groups,
             down: experts.down.iter().map(view).collect::<Result<_>>()?,
             biases: biases.as_ref().map(views).transpose()?,
             scales: experts.scales.clone(),

@@ -128,7 +128,7 @@ impl MatmulArgs {
         Self::gated(x, fan_out, (weights, None), output)
     }
 
-    /// With an activation, the weights are a gate's and an up projection's, and the output is their product.
+    /// With a gated activation, the weights are a gate's and an up projection's, and the output is their product.
     pub fn gated(
         x: &Operand,
         fan_out: usize,
@@ -137,11 +137,12 @@ impl MatmulArgs {
     ) -> Result<Self> {
         let (weight_rows, inputs) = weights.shape();
         ensure!(x.width == inputs, "a product's operands have different widths");
-        let (rows, outputs) = (x.count * fan_out, weight_rows >> usize::from(activation.is_some()));
+        let is_gated = activation.is_some_and(Activation::is_gated);
+        let (rows, outputs) = (x.count * fan_out, weight_rows >> usize::from(is_gated));
         let output_args = output.args(rows, outputs)?;
         let has_aligned_pairs =
             [output.column, output_args.stride as usize, outputs].iter().all(|n| n % 2 == 0);
-        ensure!(has_aligned_pairs || activation.is_none(), "a gated product is not aligned");
+        ensure!(has_aligned_pairs || !is_gated, "a gated product is not aligned");
         Ok(Self {
             x: x.address(),
             matrix: weights.address(),
@@ -157,7 +158,7 @@ impl MatmulArgs {
             outputs: outputs as u32,
             split_steps: 0,
             has_aligned_pairs: has_aligned_pairs.into(),
-            is_gated: activation.is_some().into(),
+            is_gated: is_gated.into(),
             activation: activation.map_or(0, |activation| activation as u32),
         })
     }

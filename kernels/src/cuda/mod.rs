@@ -8,10 +8,11 @@ mod buffer;
 mod checks;
 mod context;
 mod fallback;
-mod gated_delta_net;
 mod gpu;
 mod handoff;
 mod image;
+mod indexer;
+mod latent;
 mod loading;
 mod matmul;
 mod matrix;
@@ -19,6 +20,7 @@ mod moe;
 mod narrow;
 mod pinned;
 mod plan;
+mod recurrence;
 mod roofline;
 mod rope;
 mod routes;
@@ -30,10 +32,10 @@ mod weights;
 
 use std::slice::from_ref;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use buffer::Buffer;
 use candle_core::{DType, Tensor};
-pub use checks::{MoeShape, Shapes};
+pub use checks::{IndexerShape, LatentShape, MoeShape, Shapes};
 pub use context::Cuda;
 use context::{NarrowWorkspace, Workspace};
 use fallback::Fallback;
@@ -55,9 +57,9 @@ pub use timeline::{Calls, Reads, Shape, Timeline};
 use weights::{GatedMatrix, Weights};
 
 use crate::{
-    Activation, Attention, Backend, Batch, DeltaNetShape, ExpertMatrices, Experts, GatedDeltaNet,
-    HeadTransform, Heads, HostMatrix, HostWeights, NarrowMatrix, Norm, PAGE_TOKENS, ResidualAdd, Rope,
-    SampleRequest, SampledToken, Step,
+    Activation, Attention, Backend, Batch, ExpertMatrices, Experts, HeadTransform, Heads, HostMatrix,
+    HostWeights, NarrowMatrix, Norm, PAGE_TOKENS, Recurrence, RecurrentShape, ResidualAdd, Rope,
+    SampleRequest, SampledToken, Step, UpProjections,
 };
 
 impl Cuda {
@@ -123,6 +125,7 @@ impl Backend for Cuda {
     type GatedMatrix = GatedMatrix;
     type Vector = Buffer<f32>;
     type Cache = Cache;
+    type LatentCache = Cache;
     type States = Rows;
     type Moe = Moe;
     type Plan = Plan;
@@ -147,14 +150,20 @@ impl Backend for Cuda {
     fn expert_matrices(
         &self,
         count: usize,
+        activation: Activation,
         expert: &dyn Fn(usize) -> Result<[HostWeights; 2]>,
     ) -> Result<ExpertMatrices<Self>> {
-        let [mut of_gate_up, mut of_down] = [Slab::new(&self.gpu, count), Slab::new(&self.gpu, count)];
-        let load = |index: usize| {
-            let [gate_up, down] = expert(index)?;
-            Ok((of_gate_up.load_gated(&gate_up)?, of_down.load(&down)?))
-        };
-        (0..count).map(load).collect()
+        let [mut of_up, mut of_down] = [Slab::new(&self.gpu, count), Slab::new(&self.gpu, count)];
+        let (mut all_up, mut all_down) = (UpProjections::empty(activation), Vec::new());
+        for index in 0..count {
+            let [up, down] = expert(index)?;
+            match &mut all_up {
+                UpProjections::Gated(all) => all.push(of_up.load_gated(&up)?),
+                UpProjections::Ungated(all) => all.push(of_up.load(&up)?),
+            }
+            all_down.push(of_down.load(&down)?);
+        }
+        Ok((all_up, all_down))
     }
 
     fn vector(&self, values: &Tensor) -> Result<Buffer<f32>> {
@@ -169,7 +178,11 @@ impl Backend for Cuda {
         Cache::zeros(&self.gpu, pages * PAGE_TOKENS, 2 * heads.key_width())
     }
 
-    fn states(&self, shape: DeltaNetShape, slots: usize) -> Result<Rows> {
+    fn latent_cache(&self, width: usize, pages: usize) -> Result<Cache> {
+        Cache::zeros(&self.gpu, pages * PAGE_TOKENS, width)
+    }
+
+    fn states(&self, shape: RecurrentShape, slots: usize) -> Result<Rows> {
         Rows::zeros(&self.gpu, slots, shape.state_values())
     }
 
@@ -260,6 +273,30 @@ impl Backend for Cuda {
         let gate_up = &mut self.workspace().gate_up;
         self.matmul(x, from_ref(&weights.matrix), Target::Operand(gate_up))?;
         self.act_and_mul_halves(gate_up, weights.width, activation, out)
+    }
+
+    fn linear_by_head(&self, x: &Operand, weights: &Weights, out: &mut Rows) -> Result<()> {
+        let Weights::Bf16(weights) = weights else { bail!("a matmul by head has narrow weights") };
+        match self.routes.of(Operation::LatentAttention) {
+            Route::Portable => Fallback::run(&self.gpu, |portable| portable.linear_by_head(x, weights, out)),
+            route => {
+                latent::linear_by_head((&self.gpu, route), x, weights, &mut self.workspace().head_blocks, out)
+            }
+        }
+    }
+
+    fn norm_columns(&self, x: &mut Rows, first: usize, norm: &Norm<Self>) -> Result<()> {
+        match self.routes.of(Operation::Norms) {
+            Route::Portable => Fallback::run(&self.gpu, |portable| portable.norm_columns(x, first, norm)),
+            _ => rowwise::norm_columns(&self.gpu, x, first, norm),
+        }
+    }
+
+    fn gated_norm(&self, x: &mut Rows, gate: &Rows, norm: &Norm<Self>, out: &mut Operand) -> Result<()> {
+        match self.routes.of(Operation::Norms) {
+            Route::Portable => Fallback::run(&self.gpu, |portable| portable.gated_norm(x, gate, norm, out)),
+            _ => rowwise::gated_norm(&self.gpu, x, gate, norm, out),
+        }
     }
 
     fn norm(&self, x: &mut Rows, norm: &Norm<Self>) -> Result<()> {
@@ -365,26 +402,77 @@ impl Backend for Cuda {
         }
     }
 
-    fn gated_delta_net(
+    fn store_latent(
         &self,
         x: &mut Rows,
-        delta: &GatedDeltaNet<Self>,
+        cos_sin: &Rows,
+        cache: &mut Cache,
+        pool: (&Step<Self>, usize),
+    ) -> Result<()> {
+        match self.routes.of(Operation::LatentAttention) {
+            Route::Portable => {
+                Fallback::run(&self.gpu, |portable| portable.store_latent(x, cos_sin, cache, pool))
+            }
+            _ => latent::store(&self.gpu, x, cos_sin, cache, pool),
+        }
+    }
+
+    fn select_positions(
+        &self,
+        inputs: [&Rows; 2],
+        keys: &Cache,
+        attention: (&Step<Self>, usize),
+        top_k: usize,
+        out: &mut Rows,
+    ) -> Result<()> {
+        let scores = &mut self.workspace().index_scores;
+        match self.routes.of(Operation::Indexer) {
+            Route::Portable => Fallback::run(&self.gpu, |portable| {
+                portable.select_positions(inputs, keys, attention, top_k, out)
+            }),
+            route => {
+                indexer::select_positions((&self.gpu, route), (inputs, keys), attention, top_k, scores, out)
+            }
+        }
+    }
+
+    fn attend_latent(
+        &self,
+        queries: &Rows,
+        cache: &Cache,
+        attention: (&Step<Self>, usize),
+        selection: Option<&Rows>,
+        out: &mut Operand,
+    ) -> Result<()> {
+        let partials = &mut self.workspace().partial_attention;
+        match self.routes.of(Operation::LatentAttention) {
+            Route::Portable => Fallback::run(&self.gpu, |portable| {
+                portable.attend_latent(queries, cache, attention, selection, out)
+            }),
+            route => latent::attend((self, route), (queries, cache), attention, selection, partials, out),
+        }
+    }
+
+    fn recurrence(
+        &self,
+        x: &mut Rows,
+        layer: &Recurrence<Self>,
         states: &mut Rows,
         step: &Step<Self>,
         out: &mut Rows,
     ) -> Result<()> {
-        match self.routes.of(Operation::GatedDeltaNet) {
+        match self.routes.of(Operation::Recurrence) {
             Route::Portable => {
-                Fallback::run(&self.gpu, |portable| portable.gated_delta_net(x, delta, states, step, out))
+                Fallback::run(&self.gpu, |portable| portable.recurrence(x, layer, states, step, out))
             }
-            _ => gated_delta_net::gated_delta_net(&self.gpu, x, delta, states, step, out),
+            _ => recurrence::recurrence(&self.gpu, x, layer, states, step, out),
         }
     }
 
     fn experts(&self, x: &Operand, router: &Rows, moe: &Moe, out: &mut Rows) -> Result<()> {
-        let Experts { ref gate_up, ref down, top_k, .. } = moe.experts;
-        let (rows, hidden, width, count) = (x.count, x.width, gate_up[0].width, router.width);
-        let bytes = gate_up[0].matrix.bytes() + down[0].bytes();
+        let (Experts { down, top_k, .. }, (up, width)) = (&moe.experts, &moe.first_up);
+        let (rows, hidden, width, count, top_k) = (x.count, x.width, *width, router.width, *top_k);
+        let bytes = up.bytes() + down[0].bytes();
         let _span = self.gpu.span(Shape::Experts { rows, hidden, width, count, top_k, bytes });
         match self.routes.of(Operation::Moe) {
             Route::Portable => Fallback::run(&self.gpu, |portable| portable.experts((x, router), moe, out)),

@@ -12,12 +12,12 @@ use super::narrow::ReorderArgs;
 use super::routes::Route;
 use super::rowwise::{ROW_THREADS, strips};
 use super::weights::{Weights, padded_halves};
-use crate::Experts;
+use crate::{ExpertGroups, Experts, UpProjections};
 
 const WARP: u32 = 32;
 const SORT_THREADS: u32 = 512;
 const ASSIGNMENT_WORDS: usize = 2;
-const EXPERT_BLOCK_WORDS: usize = 3;
+pub const EXPERT_BLOCK_WORDS: usize = 3;
 
 /// These hold an address for each expert, as two words.
 struct Tables {
@@ -38,7 +38,9 @@ impl Tables {
 
 pub struct Moe {
     pub experts: Experts<Cuda>,
-    gate_up: Tables,
+    /// The first expert's up projection with any gate, and the width that it gives without its padding.
+    pub first_up: (Weights, usize),
+    up: Tables,
     down: Tables,
     scales: Buffer<f32>,
     correction_bias: Option<Buffer<f32>>,
@@ -47,23 +49,37 @@ pub struct Moe {
 
 impl Moe {
     pub fn new(gpu: &Gpu, experts: Experts<Cuda>) -> Result<Self> {
-        let Experts { gate_up, down, scales, correction_bias, top_k, .. } = &experts;
+        let Experts { up, down, scales, correction_bias, top_k, groups, activation, .. } = &experts;
+        let all_up: Vec<(Weights, usize)> = match up {
+            UpProjections::Gated(all) => {
+                all.iter().map(|gated| (gated.matrix.clone(), gated.width)).collect()
+            }
+            UpProjections::Ungated(all) => {
+                all.iter().map(|up| Ok((up.with_padding_rows()?, up.shape().0))).collect::<Result<_>>()?
+            }
+        };
         let kind = |weights: &Weights| (weights.shape(), weights.layout());
-        let alike = gate_up.iter().all(|gated| kind(&gated.matrix) == kind(&gate_up[0].matrix))
+        let alike = all_up.iter().all(|(matrix, _)| kind(matrix) == kind(&all_up[0].0))
             && down.iter().all(|matrix| kind(matrix) == kind(&down[0]));
         let count = scales.len();
-        let lengths = [gate_up.len(), down.len(), correction_bias.as_ref().map_or(count, Vec::len)];
+        let lengths = [all_up.len(), down.len(), correction_bias.as_ref().map_or(count, Vec::len)];
         ensure!(alike && lengths == [count; 3], "the experts differ in shape");
-        ensure!((1..=count).contains(top_k), "{top_k} of {count} experts cannot be chosen");
-        let upload = |[of_gate_up, of_down]: &[Tensor; 2]| {
-            let biases = [Rows::of(gpu, &padded_halves(of_gate_up, 1)?)?, Rows::of(gpu, of_down)?];
-            let shapes = [&gate_up[0].matrix, &down[0]].map(|weights| (count, weights.shape().0));
+        ensure!(
+            activation.is_gated() == matches!(up, UpProjections::Gated(_)),
+            "the experts do not fit their activation"
+        );
+        let eligible = groups.map_or(count, |groups| count / groups.count * groups.kept);
+        ensure!((1..=eligible).contains(top_k), "{top_k} of {eligible} experts cannot be chosen");
+        let upload = |[of_up, of_down]: &[Tensor; 2]| {
+            let biases = [Rows::of(gpu, &padded_halves(of_up, 1)?)?, Rows::of(gpu, of_down)?];
+            let shapes = [&all_up[0].0, &down[0]].map(|weights| (count, weights.shape().0));
             ensure!(biases.each_ref().map(Rows::shape) == shapes, "the experts' biases do not fit them");
             Ok(biases)
         };
         Ok(Self {
             biases: experts.biases.as_ref().map(upload).transpose()?,
-            gate_up: Tables::new(gpu, gate_up.iter().map(|gated| &gated.matrix))?,
+            first_up: all_up[0].clone(),
+            up: Tables::new(gpu, all_up.iter().map(|(matrix, _)| matrix))?,
             down: Tables::new(gpu, down.iter())?,
             scales: Buffer::of(gpu, scales)?,
             correction_bias: correction_bias.as_ref().map(|bias| Buffer::of(gpu, bias)).transpose()?,
@@ -80,6 +96,8 @@ struct RouteArgs {
     assignments: Address,
     experts: u32,
     top_k: u32,
+    groups: u32,
+    kept_groups: u32,
 }
 
 #[repr(C)]
@@ -108,6 +126,11 @@ impl MoeWorkspace {
         let (experts, top_k) = (moe.experts.scales.len(), moe.experts.top_k);
         ensure!(router.width == experts, "the router does not fit its experts");
         ensure!(top_k <= WARP as usize, "no kernel chooses {top_k} experts");
+        let groups = moe.experts.groups.unwrap_or(ExpertGroups { count: 1, kept: 1 });
+        ensure!(
+            groups.count <= WARP as usize && experts.is_multiple_of(groups.count),
+            "no kernel takes {groups:?}"
+        );
         let count = router.count * top_k;
         let max_blocks = (count / BLOCK_M + experts).min(count);
         self.assignments.reserve(gpu, count.next_power_of_two() * ASSIGNMENT_WORDS)?;
@@ -124,6 +147,8 @@ impl MoeWorkspace {
             assignments,
             experts: experts as u32,
             top_k: top_k as u32,
+            groups: groups.count as u32,
+            kept_groups: groups.kept as u32,
         };
         // SAFETY: a row has a logit and a scale for each expert, and room for its assignments.
         unsafe { gpu.launch(Kernel::new("moe_topk", WARP), [router.count, 1], args) }?;
@@ -149,13 +174,13 @@ impl MoeWorkspace {
         moe: &Moe,
         out: &mut Rows,
     ) -> Result<()> {
-        let Experts { gate_up, down, top_k, activation, .. } = &moe.experts;
+        let Experts { down, top_k, activation, .. } = &moe.experts;
         ensure!(router.count == x.count, "the router has other rows than the experts");
         let max_blocks = self.route(gpu, router, moe)?;
         let Self { assignments, order, expert_blocks, reordered, inner, outputs } = self;
         let mut grouped = |x: &Operand, fan_out: usize, kind: usize, target: Target, width: usize| {
             let (first, tables, activation) =
-                [(&gate_up[0].matrix, &moe.gate_up, Some(*activation)), (&down[0], &moe.down, None)][kind];
+                [(&moe.first_up.0, &moe.up, Some(*activation)), (&down[0], &moe.down, None)][kind];
             let output = target.prepare(gpu, x.count * fan_out, width)?;
             let (mut x, mut fan_out) = (x, fan_out);
             if let Some(orders) = &tables.input_orders {
@@ -174,7 +199,7 @@ impl MoeWorkspace {
             // shape.
             unsafe { args.launch(gpu, route, max_blocks) }
         };
-        grouped(x, *top_k, 0, Target::Operand(inner), gate_up[0].width)?;
+        grouped(x, *top_k, 0, Target::Operand(inner), moe.first_up.1)?;
         grouped(inner, 1, 1, Target::Rows(outputs), down[0].shape().0)?;
 
         out.reshape(gpu, x.count, self.outputs.width)?;

@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use super::buffer::{Address, Buffer};
 use super::gpu::Gpu;
 use super::tiling::{NONE, Tiling};
-use crate::{Attention, Batch, PAGE_TOKENS, PoolBatch};
+use crate::{Attention, Batch, PAGE_TOKENS, PoolBatch, Row};
 
 /// A range of the uploaded words that holds `count` records of one kind.
 #[derive(Clone, Copy, Default)]
@@ -28,6 +28,9 @@ pub struct AttentionPlan {
     pub items: Section,
     pub visits: Section,
     pub merges: Section,
+    /// Latent attention has no tiling. It reads the page tables, from the start that each row has there.
+    pub tables: Section,
+    pub table_starts: Section,
     pub partial_rows: usize,
     /// The cache must have at least this many pages.
     pub pages: usize,
@@ -49,7 +52,7 @@ pub struct Plan {
 
 /// Most layers attend alike, and share one tiling.
 fn is_alike(a: &Attention, b: &Attention) -> bool {
-    (a.heads, a.window) == (b.heads, b.window)
+    (a.heads, a.window, a.latent_rank) == (b.heads, b.window, b.latent_rank)
         && std::ptr::eq(a.rows, b.rows)
         && std::ptr::eq(a.tables, b.tables)
 }
@@ -128,7 +131,15 @@ impl Plan {
 
     fn push_attention(&mut self, attention: &Attention, tiling: &Tiling) -> AttentionPlan {
         let Tiling { items, visits, merges, partial_rows } = tiling;
+        let (tables, rows) =
+            attention.latent_rank.map_or((&[][..], &[][..]), |_| (attention.tables, attention.rows));
+        let seen = rows.chunk_by(Row::precedes).flat_map(|run| {
+            let last = run[run.len() - 1];
+            (0..=last.position as usize / PAGE_TOKENS).map(move |block| last.page(tables, block) as u32)
+        });
         AttentionPlan {
+            tables: self.push(tables.iter().map(|&page| [page])),
+            table_starts: self.push(rows.iter().map(|row| [row.table])),
             positions: self.push(attention.rows.iter().map(|row| [row.position])),
             items: self.push(
                 items
@@ -141,7 +152,7 @@ impl Plan {
             })),
             merges: self.push(merges.iter().map(|merge| [merge.row, merge.partial, merge.step, merge.parts])),
             partial_rows: *partial_rows,
-            pages: pages_reached(visits.iter().map(|visit| visit.page)),
+            pages: pages_reached(visits.iter().map(|visit| visit.page).chain(seen)),
         }
     }
 }

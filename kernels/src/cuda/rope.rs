@@ -7,6 +7,7 @@ use super::buffer::Address;
 use super::context::Cuda;
 use super::gpu::{Gpu, Kernel};
 use super::matrix::{CHUNK, DeviceMatrix, Rows};
+use super::plan::{Plan, PoolPlan};
 use super::rowwise::NormArg;
 use crate::{HeadTransform, Heads, PAGE_TOKENS, QueryScaling, Rope, Step};
 
@@ -114,7 +115,14 @@ pub fn rope_and_store(
     // there are only query heads, which touch neither it nor the slots.
     unsafe { gpu.launch(Kernel::new("rope_and_cache", THREADS), grid, args) }?;
 
-    let Some((cache, plan, pool)) = store.filter(|(.., pool)| pool.copies.count > 0) else { return Ok(()) };
+    store.map_or(Ok(()), |(cache, plan, pool)| copy_pages(gpu, cache, plan, pool))
+}
+
+pub fn copy_pages(gpu: &Gpu, cache: &Cache, plan: &Plan, pool: &PoolPlan) -> Result<()> {
+    ensure!(pool.pages * PAGE_TOKENS <= cache.count, "a page lies outside its cache");
+    if pool.copies.count == 0 {
+        return Ok(());
+    }
     let slot_chunks = cache.width / CHUNK;
     let args = CopyPagesArgs {
         cache: cache.address(),

@@ -15,7 +15,11 @@ pub enum Operation {
     /// RoPE and the write to the KV cache.
     Rope,
     Attention,
-    GatedDeltaNet,
+    /// Latent attention, the write to its cache and its matmuls by head.
+    LatentAttention,
+    /// The indexer of sparse attention.
+    Indexer,
+    Recurrence,
     Moe,
     /// Dense matmuls and embeddings with narrow weights.
     Dequantize,
@@ -36,14 +40,16 @@ pub enum Route {
 pub struct Routes([Route; Operation::ALL.len()]);
 
 impl Operation {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 12] = [
         Self::Matmul,
         Self::Elementwise,
         Self::Norms,
         Self::Gating,
         Self::Rope,
         Self::Attention,
-        Self::GatedDeltaNet,
+        Self::LatentAttention,
+        Self::Indexer,
+        Self::Recurrence,
         Self::Moe,
         Self::Dequantize,
         Self::Sampling,
@@ -54,19 +60,25 @@ impl Operation {
         const ALL: &[Route] = &[Route::Cublas, Route::TensorCore, Route::Plain, Route::Portable];
         match self {
             Self::Matmul => ALL,
-            Self::Attention | Self::Moe | Self::Dequantize => &ALL[1..],
+            Self::Attention | Self::LatentAttention | Self::Indexer | Self::Moe | Self::Dequantize => {
+                &ALL[1..]
+            }
             Self::Elementwise
             | Self::Norms
             | Self::Gating
             | Self::Rope
-            | Self::GatedDeltaNet
+            | Self::Recurrence
             | Self::Sampling => &ALL[2..],
         }
     }
 
     /// Whether a row's bits can be the same in any batch. candle gives cuBLAS the batch's own shapes.
     pub fn can_be_exact(self, route: Route) -> bool {
-        route != Route::Portable || !matches!(self, Self::Matmul | Self::Attention | Self::Moe)
+        route != Route::Portable
+            || !matches!(
+                self,
+                Self::Matmul | Self::Attention | Self::LatentAttention | Self::Indexer | Self::Moe
+            )
     }
 }
 
@@ -102,7 +114,9 @@ impl fmt::Display for Operation {
             Self::Gating => "gating",
             Self::Rope => "rope",
             Self::Attention => "attention",
-            Self::GatedDeltaNet => "recurrence",
+            Self::LatentAttention => "latent-attention",
+            Self::Indexer => "indexer",
+            Self::Recurrence => "recurrence",
             Self::Moe => "experts",
             Self::Dequantize => "widening",
             Self::Sampling => "sampling",

@@ -38,14 +38,6 @@ impl NormArg {
     }
 }
 
-fn activation_number(activation: Activation) -> u32 {
-    match activation {
-        Activation::Silu => 0,
-        Activation::GeluTanh => 1,
-        Activation::SwiGluOai => 2,
-    }
-}
-
 #[repr(C)]
 struct EmbedArgs {
     table: Address,
@@ -134,6 +126,7 @@ struct ResidualArgs {
     branch_norm: NormArg,
     next_norm: NormArg,
     width: u32,
+    stride: u32,
     out_stride: u32,
     keep: f32,
     factor: f32,
@@ -170,6 +163,7 @@ pub fn fused_add_rms_norm(
         y: y.map_or(0, Rows::address),
         branch_norm: NormArg::new(residual.norm, width)?,
         width: width as u32,
+        stride: width as u32,
         keep,
         factor: residual.factor,
         scale: residual.scale,
@@ -184,6 +178,52 @@ pub fn fused_add_rms_norm(
     unsafe {
         gpu.launch(Kernel::new("fused_add_rms_norm", ROW_THREADS), [x.count * x.width / width, 1], args)
     }
+}
+
+pub fn norm_columns(gpu: &Gpu, x: &mut Rows, first: usize, norm: &Norm<Cuda>) -> Result<()> {
+    ensure!(first + norm.width <= x.width, "a norm does not fit its rows");
+    let args = ResidualArgs {
+        x: x.buffer.address_of(first),
+        y: x.buffer.address_of(first),
+        branch_norm: NormArg::new(Some(norm), norm.width)?,
+        width: norm.width as u32,
+        stride: x.width as u32,
+        factor: 1.0,
+        scale: 1.0,
+        ..ResidualArgs::default()
+    };
+    // SAFETY: a block takes the norm's columns of one row.
+    unsafe { gpu.launch(Kernel::new("fused_add_rms_norm", ROW_THREADS), [x.count, 1], args) }
+}
+
+#[repr(C)]
+struct GatedNormArgs {
+    x: Address,
+    gate: Address,
+    out: Address,
+    norm: NormArg,
+    width: u32,
+    runs: u32,
+}
+
+pub fn gated_norm(gpu: &Gpu, x: &mut Rows, gate: &Rows, norm: &Norm<Cuda>, out: &mut Operand) -> Result<()> {
+    let runs = x.width / norm.width;
+    ensure!(
+        gate.shape() == x.shape() && [runs * norm.width, norm.weight.capacity()] == [x.width; 2],
+        "a gated norm does not fit its rows"
+    );
+    ensure!(x.width.is_multiple_of(CHUNK), "no kernel takes a gated norm of {} columns", x.width);
+    out.reshape(gpu, x.count, x.width)?;
+    let args = GatedNormArgs {
+        x: x.address(),
+        gate: gate.address(),
+        out: out.address(),
+        norm: NormArg { weight: norm.weight.address(), epsilon: norm.epsilon, subtract_mean: 0 },
+        width: norm.width as u32,
+        runs: runs as u32,
+    };
+    // SAFETY: all three matrices have one shape and no padding, and the weights are as long as a row.
+    unsafe { gpu.launch(Kernel::new("gated_rms_norm", ROW_THREADS), [x.count * runs, 1], args) }
 }
 
 #[repr(C)]
@@ -208,7 +248,7 @@ pub fn act_and_mul_halves(
         gate_up: gate_up.address(),
         out: out.address(),
         stride: out.stride() as u32,
-        activation: activation_number(activation),
+        activation: activation as u32,
     };
     // SAFETY: a row of `gate_up` is two rows of `out`, each a whole number of aligned chunks.
     unsafe {
@@ -252,7 +292,7 @@ pub fn act_and_mul_rows(
         up_width: up.width as u32,
         up_start: up_start as u32,
         out_stride: out.stride() as u32,
-        activation: activation_number(activation),
+        activation: activation as u32,
     };
     // SAFETY: the gate's columns lie within `up`, and the grid has the shape of `out`.
     unsafe { gpu.launch(Kernel::new("act_and_mul_rows", ROW_THREADS), strips(out.count, out.stride()), args) }

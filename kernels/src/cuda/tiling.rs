@@ -152,7 +152,14 @@ mod tests {
     use crate::Heads;
 
     fn attention<'a>(rows: &'a [Row], tables: &'a [u32], window: Option<usize>) -> Attention<'a> {
-        Attention { heads: Heads { query: 4, key_value: 1, size: 64 }, scale: 1.0, window, rows, tables }
+        Attention {
+            heads: Heads { query: 4, key_value: 1, size: 64 },
+            scale: 1.0,
+            window,
+            latent_rank: None,
+            rows,
+            tables,
+        }
     }
 
     #[test]

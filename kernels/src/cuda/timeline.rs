@@ -193,7 +193,14 @@ mod tests {
         let rows = [row(129, 0), row(130, 0), row(127, 3)];
         let heads = Heads { query: 1, key_value: 1, size: 8 };
         let reads = |window| {
-            Reads::of(&Attention { heads, scale: 1.0, window, rows: &rows, tables: &[4, 1, 0, 4, 2] })
+            Reads::of(&Attention {
+                heads,
+                scale: 1.0,
+                window,
+                latent_rank: None,
+                rows: &rows,
+                tables: &[4, 1, 0, 4, 2],
+            })
         };
         assert_eq!(reads(None), Reads { sequences: vec![[2, 261], [1, 128]], distinct_keys: 131 + 64 });
         assert_eq!(reads(Some(70)), Reads { sequences: vec![[2, 140], [1, 70]], distinct_keys: 71 + 66 });

@@ -13,6 +13,7 @@ pub fn activated(activation: Activation, gate: &Tensor, up: &Tensor) -> Result<T
     let gated = match activation {
         Activation::Silu => gate.silu()? * up,
         Activation::GeluTanh => gate.gelu()? * up,
+        Activation::ReluSquared => gate.relu()? * up,
         Activation::SwiGluOai => {
             let gate = gate.minimum(Activation::LIMIT)?;
             let up = up.clamp(-Activation::LIMIT, Activation::LIMIT)?;

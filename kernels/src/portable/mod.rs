@@ -4,19 +4,22 @@
 //! fall-back.
 
 mod activation;
-mod gated_delta_net;
+mod attention;
+mod recurrence;
 mod sampler;
 
 use activation::{activated, sigmoid};
 use anyhow::{Context, Result};
-use candle_core::{D, DType, Device, Tensor};
+use attention::{apply_rope, store, with_finite_values};
+use candle_core::{DType, Device, Tensor};
 use rayon::prelude::*;
 use sampler::sample_token;
 
 use crate::routing::Routing;
 use crate::{
-    Activation, Attention, Backend, DeltaNetShape, Dequantized, Experts, GatedDeltaNet, HeadTransform, Heads,
-    HostMatrix, NarrowMatrix, Norm, PAGE_TOKENS, QueryScaling, Rope, Row, SampleRequest, SampledToken, Step,
+    Activation, Backend, Dequantized, Experts, HeadTransform, Heads, HostMatrix, NarrowMatrix, Norm,
+    PAGE_TOKENS, QueryScaling, Recurrence, RecurrentShape, Rope, SampleRequest, SampledToken, Step,
+    UpProjections,
 };
 
 /// Weights are read this many rows at a time, so that converting them takes little memory.
@@ -34,54 +37,6 @@ impl Portable {
     fn indices(&self, values: impl Iterator<Item = u32>) -> Result<Tensor> {
         Ok(Tensor::from_iter(values, &self.device)?)
     }
-
-    /// Attention for neighbouring rows of one sequence, as `[rows, query width]`.
-    fn attend_sequence(
-        &self,
-        queries: &Tensor,
-        cache: &Tensor,
-        attention: &Attention,
-        sinks: Option<&Tensor>,
-        rows: &[Row],
-    ) -> Result<Tensor> {
-        let Attention { heads, window, .. } = *attention;
-        let span = rows[0].visible(window).start..rows[rows.len() - 1].visible(window).end;
-        let slots = span.clone().map(|position| {
-            (rows[0].page(attention.tables, position / PAGE_TOKENS) * PAGE_TOKENS + position % PAGE_TOKENS)
-                as u32
-        });
-        let stored = cache.index_select(&self.indices(slots)?, 0)?.to_dtype(DType::F32)?;
-        let key_head_of = self.indices((0..heads.query).map(|head| (head / heads.group()) as u32))?;
-        let by_query_head = |start: usize| {
-            let part = stored.narrow(1, start, heads.key_width())?.reshape((
-                span.len(),
-                heads.key_value,
-                heads.size,
-            ))?;
-            part.transpose(0, 1)?.contiguous()?.index_select(&key_head_of, 0)
-        };
-        let (keys, values) = (by_query_head(0)?, by_query_head(heads.key_width())?);
-        let queries =
-            queries.reshape((rows.len(), heads.query, heads.size))?.transpose(0, 1)?.contiguous()?;
-
-        let mask = rows.iter().flat_map(|row| {
-            let visible = row.visible(window);
-            span.clone().map(
-                move |position| if visible.contains(&position) { f32::INFINITY } else { f32::NEG_INFINITY },
-            )
-        });
-        let mask = Tensor::from_iter(mask, &self.device)?.reshape((rows.len(), span.len()))?;
-        // `minimum` takes its left side for a NaN, which so spoils only the rows that see it.
-        let scores = mask.broadcast_minimum(&(queries.matmul(&keys.t()?)? * f64::from(attention.scale))?)?;
-        let max_scores = scores.max_keepdim(D::Minus1)?;
-        let weights = scores.broadcast_sub(&max_scores)?.exp()?;
-        let mut totals = weights.sum_keepdim(D::Minus1)?;
-        if let Some(sinks) = sinks {
-            totals = (totals + sinks.reshape(((), 1, 1))?.broadcast_sub(&max_scores)?.exp()?)?;
-        }
-        let weights = weights.broadcast_div(&totals)?;
-        Ok(weights.matmul(&values)?.transpose(0, 1)?.reshape((rows.len(), heads.query_width()))?)
-    }
 }
 
 fn matmul(x: &Tensor, weights: &Tensor) -> Result<Tensor> {
@@ -93,27 +48,8 @@ fn normalised(x: &Tensor, norm: Option<&Norm<Portable>>) -> Result<Tensor> {
     let runs = x.reshape(((), norm.width))?;
     let runs = if norm.subtract_mean { runs.broadcast_sub(&runs.mean_keepdim(1)?)? } else { runs };
     let root_mean_square = (runs.sqr()?.mean_keepdim(1)? + f64::from(norm.epsilon))?.sqrt()?;
-    Ok(runs.broadcast_div(&root_mean_square)?.broadcast_mul(&norm.weight)?.reshape(x.shape())?)
-}
-
-fn apply_rope(x: &Tensor, cos_sin: &Tensor, head_size: usize) -> Result<Tensor> {
-    let halves = x.reshape((x.dim(0)?, (), head_size))?.chunk(2, 2)?;
-    let cos_sin = cos_sin.unsqueeze(1)?.chunk(2, 2)?;
-    let (cos, sin) = (&cos_sin[0], &cos_sin[1]);
-    let first = (halves[0].broadcast_mul(cos)? - halves[1].broadcast_mul(sin)?)?;
-    let second = (halves[1].broadcast_mul(cos)? + halves[0].broadcast_mul(sin)?)?;
-    Ok(Tensor::cat(&[first, second], 2)?.reshape(x.shape())?)
-}
-
-/// The keys and values to store, as [`Backend::rope_and_store`] defines them.
-fn with_finite_values(keys: &Tensor, values: &Tensor, head_size: usize) -> Result<[Tensor; 2]> {
-    let by_head = |x: &Tensor| x.reshape(((), head_size));
-    // Infinities and NaN both turn a product with zero into NaN.
-    let zero_or_nan = (by_head(values)? * 0.0)?.sum_keepdim(1)?;
-    let keys = by_head(keys)?.broadcast_add(&zero_or_nan)?.reshape(keys.shape())?;
-    // `maximum` takes its left side for a NaN.
-    let largest = Tensor::new(&[half::bf16::MAX.to_f32()], values.device())?;
-    Ok([keys, largest.broadcast_minimum(&largest.neg()?.broadcast_maximum(values)?)?])
+    let runs = runs.broadcast_div(&root_mean_square)?.reshape(((), norm.weight.elem_count()))?;
+    Ok(runs.broadcast_mul(&norm.weight)?.reshape(x.shape())?)
 }
 
 impl Backend for Portable {
@@ -124,6 +60,7 @@ impl Backend for Portable {
     type Vector = Tensor;
     /// `[pages × slots, keys and then values]`.
     type Cache = Tensor;
+    type LatentCache = Tensor;
     /// The states have a row for each slot. A head's matrix is `[values, keys]`.
     type States = Tensor;
     type Moe = Experts<Self>;
@@ -159,10 +96,14 @@ impl Backend for Portable {
     }
 
     fn cache(&self, heads: Heads, pages: usize) -> Result<Tensor> {
-        Ok(Tensor::zeros((pages * PAGE_TOKENS, 2 * heads.key_width()), DType::F32, &self.device)?)
+        self.latent_cache(2 * heads.key_width(), pages)
     }
 
-    fn states(&self, shape: DeltaNetShape, slots: usize) -> Result<Tensor> {
+    fn latent_cache(&self, width: usize, pages: usize) -> Result<Tensor> {
+        Ok(Tensor::zeros((pages * PAGE_TOKENS, width), DType::F32, &self.device)?)
+    }
+
+    fn states(&self, shape: RecurrentShape, slots: usize) -> Result<Tensor> {
         Ok(Tensor::zeros((slots, shape.state_values()), DType::F32, &self.device)?)
     }
 
@@ -225,6 +166,24 @@ impl Backend for Portable {
         self.act_and_mul(activation, &gate_up[0], (&gate_up[1], 0), out)
     }
 
+    fn linear_by_head(&self, x: &Tensor, weights: &Tensor, out: &mut Tensor) -> Result<()> {
+        let heads = x.dim(1)? / weights.dim(1)?;
+        let products = x.chunk(heads, 1)?.into_iter().zip(weights.chunk(heads, 0)?);
+        let products = products.map(|(x, weights)| matmul(&x.contiguous()?, &weights));
+        *out = Tensor::cat(&products.collect::<Result<Vec<_>>>()?, 1)?.contiguous()?;
+        Ok(())
+    }
+
+    fn norm_columns(&self, x: &mut Tensor, first: usize, norm: &Norm<Self>) -> Result<()> {
+        let run = normalised(&x.narrow(1, first, norm.width)?.contiguous()?, Some(norm))?;
+        *x = x.force_contiguous()?;
+        Ok(x.slice_set(&run, 1, first)?)
+    }
+
+    fn gated_norm(&self, x: &mut Tensor, gate: &Tensor, norm: &Norm<Self>, out: &mut Tensor) -> Result<()> {
+        self.operand(&activated(Activation::Silu, gate, x)?, Some(norm), out)
+    }
+
     fn norm(&self, x: &mut Tensor, norm: &Norm<Self>) -> Result<()> {
         *x = normalised(x, Some(norm))?;
         Ok(())
@@ -285,7 +244,7 @@ impl Backend for Portable {
         &self,
         qkv: &mut Tensor,
         transform: &HeadTransform<Self>,
-        store: Option<(&mut Tensor, &Step<Self>, usize)>,
+        place: Option<(&mut Tensor, &Step<Self>, usize)>,
     ) -> Result<()> {
         let heads = transform.heads;
         let part = |start, width, norm: Option<&Norm<Self>>, cos_sin: Option<&Tensor>| {
@@ -295,26 +254,14 @@ impl Backend for Portable {
         };
         let cos_sin = |kind: usize| transform.cos_sin.map(|cos_sin| cos_sin[kind]);
         let queries = part(0, heads.query_width(), transform.query_norm, cos_sin(0))?;
-        let Some((cache, step, pool)) = store else {
+        let Some((cache, step, pool)) = place else {
             *qkv = queries;
             return Ok(());
         };
-        let pool = &step.batch.pools[pool];
         let keys = part(heads.query_width(), heads.key_width(), transform.key_norm, cos_sin(1))?;
         let values =
             part(heads.query_width() + heads.key_width(), heads.key_width(), transform.value_norm, None)?;
-        let fresh = Tensor::cat(&with_finite_values(&keys, &values, heads.size)?, 1)?
-            .contiguous()?
-            .to_dtype(cache.dtype())?;
-        for run in pool.writes.chunk_by(|a, b| (a.row + 1, a.page, a.slot + 1) == (b.row, b.page, b.slot)) {
-            let rows = fresh.narrow(0, run[0].row as usize, run.len())?;
-            cache.slice_set(&rows, 0, run[0].page as usize * PAGE_TOKENS + run[0].slot as usize)?;
-        }
-        for copy in &pool.copies {
-            let start = |page: u32| page as usize * PAGE_TOKENS + copy.slots.start;
-            let slots = cache.narrow(0, start(copy.from), copy.slots.len())?.force_contiguous()?;
-            cache.slice_set(&slots, 0, start(copy.to))?;
-        }
+        store(&with_finite_values(&keys, &values, heads.key_value)?, cache, &step.batch.pools[pool])?;
         *qkv = queries;
         Ok(())
     }
@@ -327,33 +274,61 @@ impl Backend for Portable {
         sinks: Option<&Tensor>,
         out: &mut Tensor,
     ) -> Result<()> {
-        let attention = &step.attentions[index];
-        let queries = qkv.narrow(1, 0, attention.heads.query_width())?;
-        let mut parts = Vec::new();
-        let mut first = 0;
-        for rows in attention.rows.chunk_by(Row::precedes) {
-            parts.push(self.attend_sequence(
-                &queries.narrow(0, first, rows.len())?,
-                cache,
-                attention,
-                sinks,
-                rows,
-            )?);
-            first += rows.len();
-        }
-        *out = Tensor::cat(&parts, 0)?;
+        *out = self.attention(qkv, cache, &step.attentions[index], sinks, None)?;
         Ok(())
     }
 
-    fn gated_delta_net(
+    fn store_latent(
         &self,
         x: &mut Tensor,
-        delta: &GatedDeltaNet<Self>,
+        cos_sin: &Tensor,
+        cache: &mut Tensor,
+        (step, pool): (&Step<Self>, usize),
+    ) -> Result<()> {
+        let (size, pool) = (cos_sin.dim(1)?, &step.batch.pools[pool]);
+        let rank = x.dim(1)? - size;
+        let key = apply_rope(&x.narrow(1, rank, size)?.contiguous()?, cos_sin, size)?;
+        if rank == 0 {
+            return store(&[key], cache, pool);
+        }
+        let [key, latent] = with_finite_values(&key, &x.narrow(1, 0, rank)?.contiguous()?, 1)?;
+        store(&[latent, key], cache, pool)
+    }
+
+    fn select_positions(
+        &self,
+        queries_and_weights: [&Tensor; 2],
+        keys: &Tensor,
+        (step, index): (&Step<Self>, usize),
+        top_k: usize,
+        out: &mut Tensor,
+    ) -> Result<()> {
+        *out = self.best_positions(queries_and_weights, keys, &step.attentions[index], top_k)?;
+        Ok(())
+    }
+
+    fn attend_latent(
+        &self,
+        queries: &Tensor,
+        cache: &Tensor,
+        (step, index): (&Step<Self>, usize),
+        selection: Option<&Tensor>,
+        out: &mut Tensor,
+    ) -> Result<()> {
+        let selection = selection.map(|rows| anyhow::Ok(self.download(rows)?.to_vec2()?)).transpose()?;
+        *out = self.attention(queries, cache, &step.attentions[index], None, selection.as_deref())?;
+        Ok(())
+    }
+
+    fn recurrence(
+        &self,
+        x: &mut Tensor,
+        layer: &Recurrence<Self>,
         states: &mut Tensor,
         step: &Step<Self>,
         out: &mut Tensor,
     ) -> Result<()> {
-        *out = gated_delta_net::gated_delta_net(x, delta, states, &step.batch.runs)?;
+        *out = recurrence::recurrence(x, layer, states, &step.batch.runs)?;
         Ok(())
     }
 
@@ -370,9 +345,10 @@ impl Backend for Portable {
                 Some(biases) => Ok(output.broadcast_add(&self.upload(&biases[kind].narrow(0, expert, 1)?)?)?),
                 None => anyhow::Ok(output),
             };
-            let gate_up =
-                biased(matmul(&x.index_select(&rows, 0)?, &experts.gate_up[expert])?, 0)?.chunk(2, 1)?;
-            let inner = activated(experts.activation, &gate_up[0], &gate_up[1])?;
+            let (UpProjections::Gated(up) | UpProjections::Ungated(up)) = &experts.up;
+            let parts = 1 + usize::from(experts.activation.is_gated());
+            let gate_up = biased(matmul(&x.index_select(&rows, 0)?, &up[expert])?, 0)?.chunk(parts, 1)?;
+            let inner = activated(experts.activation, &gate_up[0], &gate_up[parts - 1])?;
             let outputs = biased(matmul(&inner, &experts.down[expert])?, 1)?;
             let weights =
                 Tensor::from_iter(assignments.iter().map(|assignment| assignment.weight), &self.device)?

@@ -56,6 +56,13 @@ impl CandleModel {
             "smollm3" => caching_itself!(smollm3::ModelForCausalLM),
             _ => bail!("candle-transformers has no `{family}` that agrees with transformers"),
         };
+        let has_mamba = config["layer_types"]
+            .as_array()
+            .is_none_or(|kinds| kinds.iter().any(|kind| kind == "mamba" || kind == "linear_attention"));
+        ensure!(
+            family != "granitemoehybrid" || !has_mamba && config["num_local_experts"] == 0,
+            "candle-transformers has neither Mamba layers nor experts for `{family}`"
+        );
         ensure!(config["quantization_config"].is_null(), "candle-transformers does not read FP8 weights");
         ensure!(
             config["sliding_window"].as_u64().is_none_or(|window| window >= length as u64),

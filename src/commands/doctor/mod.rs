@@ -143,7 +143,7 @@ fn model_checks(
         checks.push(Check::new(
             "weights",
             Status::Ok,
-            format!("{} layers, {}", stored.spec.layers.len(), files.pinned_name()),
+            format!("{} layers, {}", stored.spec.stored_layers(), files.pinned_name()),
         ));
         let machine = Machine::new(resources, &[&stored]).map_err(|error| ("devices", error))?;
         let fall_backs = machine.devices.fall_backs.iter();

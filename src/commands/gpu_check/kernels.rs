@@ -95,7 +95,12 @@ pub fn test(check: &GpuCheck) -> Result<()> {
             operations.iter().filter_map(|wanted| passed.iter().find(|test| test.0 == *wanted).copied()),
         )
     };
-    let far = first_passing(&[Operation::Elementwise, Operation::Rope, Operation::Attention]);
+    let far = first_passing(&[
+        Operation::Elementwise,
+        Operation::Rope,
+        Operation::Attention,
+        Operation::LatentAttention,
+    ]);
     run(check, "offsets past 2^32", far, false, &Shapes { large_offsets: true, ..small.clone() })?;
     let timed = check.scale.timed_models()?;
     let timed = model::shapes(&Vec::from_iter(timed.iter().map(|(_, model)| model)))?;

@@ -47,6 +47,31 @@ pub fn gpt_oss(hidden: usize, head_size: usize, vocabulary: usize) -> Value {
     })
 }
 
+/// A config with latent attention, an indexer that the next layer shares, and routing by groups.
+pub fn sparse_latent(
+    hidden: usize,
+    [heads, rank, rope_size]: [usize; 3],
+    top_k: usize,
+    vocabulary: usize,
+) -> Value {
+    json!({
+        "model_type": "glm_moe_dsa", "num_hidden_layers": 3, "index_topk_pattern": "FSF", "hidden_size": hidden,
+        "intermediate_size": hidden, "num_attention_heads": heads, "q_lora_rank": hidden / 2, "kv_lora_rank": rank,
+        "qk_rope_head_dim": rope_size, "qk_nope_head_dim": rope_size, "v_head_dim": rope_size, "index_n_heads": heads,
+        "index_head_dim": 2 * rope_size, "index_topk": top_k, "first_k_dense_replace": 2, "n_routed_experts": 8,
+        "n_group": 4, "topk_group": 2, "num_experts_per_tok": 2, "moe_intermediate_size": hidden / 4, "vocab_size": vocabulary,
+    })
+}
+
+pub fn nemotron_h(hidden: usize, head_size: usize, vocabulary: usize) -> Value {
+    json!({
+        "model_type": "nemotron_h", "hybrid_override_pattern": "M*-ME", "hidden_size": hidden, "intermediate_size": hidden,
+        "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": head_size, "mamba_num_heads": 4, "n_groups": 2,
+        "mamba_head_dim": head_size, "ssm_state_size": 2 * head_size, "n_routed_experts": 8, "num_experts_per_tok": 2,
+        "moe_intermediate_size": hidden / 4, "moe_shared_expert_intermediate_size": hidden / 2, "vocab_size": vocabulary,
+    })
+}
+
 /// The shape of a released model.
 #[derive(Clone)]
 pub struct Released {
@@ -86,10 +111,16 @@ impl Released {
             "num_attention_heads": 2, "num_key_value_heads": 1, "num_global_key_value_heads": 1, "head_dim": 32,
             "global_head_dim": 64, "sliding_window": 70, "num_experts": 4, "num_local_experts": 4, "top_k_experts": 2,
             "num_experts_per_tok": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 16,
-            "linear_value_head_dim": 16,
+            "linear_value_head_dim": 16, "q_lora_rank": 16, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16,
+            "v_head_dim": 16, "n_routed_experts": 4, "mamba_num_heads": 2, "mamba_head_dim": 16, "n_groups": 1,
+            "ssm_state_size": 32, "moe_shared_expert_intermediate_size": 16,
         });
         for (key, value) in self.config.as_object_mut().into_iter().flatten() {
             *value = tiny.get(key).unwrap_or(value).clone();
+        }
+        // Latent attention has a key for every head.
+        if self.config.get("kv_lora_rank").is_some() {
+            self.config["num_key_value_heads"] = tiny["num_attention_heads"].clone();
         }
         self.with_few_layers()
     }
@@ -146,7 +177,21 @@ pub fn untimed() -> Vec<Released> {
         "model_type": "qwen3", "num_hidden_layers": 36, "hidden_size": 4096, "intermediate_size": 12_288,
         "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151_936, "rope_theta": 1e6,
     });
+    let latent = json!({
+        "model_type": "glm4_moe_lite", "num_hidden_layers": 47, "hidden_size": 2048, "intermediate_size": 10_240,
+        "num_attention_heads": 20, "num_key_value_heads": 20, "q_lora_rank": 768, "kv_lora_rank": 512, "qk_nope_head_dim": 192,
+        "qk_rope_head_dim": 64, "v_head_dim": 256, "n_routed_experts": 64, "num_experts_per_tok": 4,
+        "moe_intermediate_size": 1536, "vocab_size": 154_880, "rope_theta": 1e6,
+    });
+    let mamba = json!({
+        "model_type": "nemotron_h", "hybrid_override_pattern": "M*E", "hidden_size": 2688, "intermediate_size": 1856,
+        "num_attention_heads": 32, "num_key_value_heads": 2, "head_dim": 128, "mamba_num_heads": 64, "mamba_head_dim": 64,
+        "n_groups": 8, "ssm_state_size": 128, "n_routed_experts": 128, "num_experts_per_tok": 6, "moe_intermediate_size": 1856,
+        "moe_shared_expert_intermediate_size": 3712, "routed_scaling_factor": 2.5, "vocab_size": 131_072,
+    });
     vec![
+        Released::in_bf16("GLM-4.7-Flash", 2, latent),
+        Released::in_bf16("Nemotron 3 Nano", 3, mamba),
         Released::in_bf16("Qwen3.5 27B", 4, recurrent),
         Released { format: "fp8", ..Released::in_bf16("Qwen3 8B, FP8", 2, qwen) },
     ]

@@ -9,7 +9,7 @@ use ibb_kernels::Layout;
 use ibb_kernels::cuda::Shapes;
 use serde_json::{Value, json};
 
-use super::models::{self, Released, gemma4, gpt_oss, llama, qwen3_5};
+use super::models::{self, Released, gemma4, gpt_oss, llama, nemotron_h, qwen3_5, sparse_latent};
 use super::workload::{Workload, forks};
 
 /// How long a timing lasts.
@@ -75,6 +75,8 @@ impl Scale {
                 ("Gemma 4, heads of 256 and 512", gemma4(512, 256, 512, 0, 4096), None),
                 ("Gemma 4 with experts", gemma4(512, 64, 512, 32, 4096), None),
                 ("Qwen3.5", qwen3_5(512, 128, 4096), None),
+                ("sparse latent attention", sparse_latent(512, [32, 512, 64], 1024, 4096), None),
+                ("Nemotron-H", nemotron_h(512, 64, 4096), None),
                 ("gpt-oss, quantised", gpt_oss(256, 64, 4096), Some(Quantisation::Q4K)),
             ],
             small_prompt: 1500,
@@ -108,6 +110,8 @@ impl Scale {
                 ("dense", dense.clone(), None),
                 ("Gemma 4 with experts", gemma4(64, 16, 70, 8, 300), None),
                 ("Qwen3.5", qwen3_5(32, 16, 300), None),
+                ("sparse latent attention", sparse_latent(32, [2, 16, 16], 120, 300), None),
+                ("Nemotron-H", nemotron_h(32, 16, 300), None),
                 ("gpt-oss, quantised", gpt_oss(64, 16, 300), Some(Quantisation::Q8_0)),
             ],
             small_prompt: 140,

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use ibb_files::gguf::Gguf;
-use ibb_kernels::PAGE_TOKENS;
+use ibb_kernels::{PAGE_TOKENS, Rule};
 
-use super::config::spec::{Layer, Mixer, ModelSpec};
+use super::config::spec::{LatentAttention, Layer, Mixer, ModelSpec};
 use super::weights::stats::Tally;
 use super::weights::stored_model::StoredModel;
 use crate::kv_cache::budget::{PoolCost, PoolKind};
@@ -16,8 +16,6 @@ use crate::kv_cache::budget::{PoolCost, PoolKind};
 const VALUE_BYTES: usize = 2;
 /// No model comes near this size, and below it no sum of sizes overflows.
 const MAX_WEIGHT_BYTES: f64 = (1_u64 << 48) as f64;
-/// The gated delta rule multiplies by its state to recall a value, to update the state, and for the output.
-const STATE_MULTIPLICATIONS: usize = 3;
 
 /// The amounts of a step. They are fractions where the step stands for the mean of many.
 #[derive(Clone, Debug, Default)]
@@ -138,33 +136,66 @@ impl LayerMatrices {
         let (keys_and_values, mixer) = match &layer.mixer {
             Mixer::Attention(attention) => {
                 let stored = if layer.kv_source_layer().is_none() { attention.heads.key_width() } else { 0 };
-                let projections = 1 + usize::from(spec.attention.gated);
+                let projections = 1 + usize::from(spec.attention.gate.is_some());
                 (bf16_matrix(hidden, 2 * stored), branch(attention.heads.query_width(), projections))
             }
-            Mixer::Delta(shape) => (bf16_matrix(hidden, shape.row_width()), branch(shape.value_width(), 1)),
+            Mixer::Latent(attention) => latent_matrices(hidden, attention),
+            Mixer::Recurrent(shape) => {
+                (bf16_matrix(hidden, shape.row_width()), branch(shape.value_width(), 1))
+            }
         };
+        let up_matrices = 1 + usize::from(spec.activation.is_gated());
         let others = [
-            layer.mlp.map(|mlp| branch(mlp.width, 2) + bf16_matrix(hidden, mlp.gate.iter().len())),
+            layer.experts.and_then(|moe| moe.latent).map(|latent| branch(latent, 1)),
+            layer.mlp.map(|mlp| branch(mlp.width, up_matrices) + bf16_matrix(hidden, mlp.gate.iter().len())),
             layer.experts.map(|moe| bf16_matrix(hidden, moe.count)),
             spec.per_layer_input.map(|width| branch(width, 1)),
         ];
         Self {
             keys_and_values,
-            experts: layer.experts.map_or(Work::default(), |moe| branch(moe.width, 2) * moe.count as f64),
+            experts: layer.experts.map_or(Work::default(), |moe| {
+                bf16_matrix(moe.latent.unwrap_or(hidden), (up_matrices + 1) * moe.width) * moe.count as f64
+            }),
             rest: others.into_iter().flatten().fold(mixer, Work::add),
         }
     }
 }
 
-/// What a layer spends on one token of its pool.
+/// The matrices that give what the caches store, and the others.
+fn latent_matrices(hidden: usize, attention: &LatentAttention) -> (Work, Work) {
+    let LatentAttention { heads, query_rank, rank, value_size, .. } = *attention;
+    let (index_heads, index_size) =
+        attention.indexer().map_or((0, 0), |indexer| (indexer.heads, indexer.size));
+    let others = [
+        (hidden, query_rank.unwrap_or(0) + index_heads),
+        (query_rank.unwrap_or(hidden), heads * attention.query_size() + index_heads * index_size),
+        (attention.query_size(), heads * attention.width()),
+        (rank, heads * value_size),
+        (heads * value_size, hidden),
+    ];
+    let others = others.into_iter().map(|(inputs, outputs)| bf16_matrix(inputs, outputs));
+    (bf16_matrix(hidden, attention.width() + index_size), others.fold(Work::default(), Work::add))
+}
+
+/// What a layer spends on one token of its pool. Sparse attention is counted as if it kept every token, so for
+/// contexts longer than its selection this is an upper bound.
 fn pool_work(layer: &Layer) -> Work {
     let (multiplications, bytes) = match &layer.mixer {
         Mixer::Attention(attention) => {
             (2 * attention.heads.query_width(), 2 * attention.heads.key_width() * VALUE_BYTES)
         }
-        // A state is read and then written.
-        Mixer::Delta(shape) => {
-            (STATE_MULTIPLICATIONS * shape.value_width() * shape.key_size, 2 * layer.cost().page_bytes)
+        Mixer::Latent(attention) => {
+            let of_indexer = attention.indexer().map_or(0, |indexer| indexer.heads * indexer.size);
+            (
+                attention.heads * (attention.width() + attention.rank) + of_indexer,
+                layer.cost().page_bytes / PAGE_TOKENS,
+            )
+        }
+        // A state is read and then written. It is multiplied to update it and for the output, and by the delta rule
+        // also to recall a value.
+        Mixer::Recurrent(shape) => {
+            let uses = 2 + usize::from(shape.rule == Rule::GatedDelta);
+            (uses * shape.value_width() * shape.key_size, 2 * layer.cost().page_bytes)
         }
     };
     Work { flops: 2.0 * multiplications as f64, bytes: bytes as f64, quantised: 0.0 }
@@ -199,8 +230,8 @@ impl Cost {
     fn count(spec: ModelSpec, formats: Option<&StoredModel>) -> Result<Self> {
         let pools = spec.pools();
         let last_storing = spec.layers.iter().rposition(|layer| layer.kv_source_layer().is_none());
-        let first_sampled_only =
-            last_storing.filter(|&last| spec.layers[last].attention().is_some()).unwrap_or(usize::MAX);
+        let is_paged = |&last: &usize| spec.layers[last].cost().kind != PoolKind::Recurrent;
+        let first_sampled_only = last_storing.filter(is_paged).unwrap_or(usize::MAX);
         let moe = spec.layers.iter().find_map(|layer| layer.experts);
         let routed_share = moe.map_or(1.0, |moe| moe.top_k as f64 / moe.count as f64);
 

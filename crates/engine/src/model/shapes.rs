@@ -1,10 +1,10 @@
 //! The shapes at which a device's kernels must be checked before they run some models.
 
 use anyhow::Result;
-use ibb_kernels::Activation;
-use ibb_kernels::cuda::{MoeShape, Shapes, padded_vocabulary};
+use ibb_kernels::cuda::{IndexerShape, LatentShape, MoeShape, Shapes, padded_vocabulary};
+use ibb_kernels::{Activation, Heads, Rule};
 
-use super::config::spec::{Mixer, ModelSpec, Moe, MoeKind};
+use super::config::spec::{Indexer, LatentAttention, Mixer, ModelSpec, Moe, MoeKind};
 use super::weights::stats::WeightStats;
 use super::weights::stored_model::StoredModel;
 
@@ -43,18 +43,37 @@ pub fn shapes(models: &[&StoredModel]) -> Result<Shapes> {
                 Mixer::Attention(ref attention) => {
                     note(&mut shapes.attentions, [(attention.heads, attention.window)])
                 }
-                Mixer::Delta(shape) => {
-                    note(&mut shapes.deltas, [shape]);
-                    note(&mut shapes.norms, [(shape.value_width(), shape.value_size)]);
+                Mixer::Latent(attention @ LatentAttention { heads, rank, rope_size, value_size, .. }) => {
+                    let (query_size, top_k) = (attention.query_size(), attention.top_k());
+                    note(
+                        &mut shapes.latents,
+                        [LatentShape { heads, rank, rope_size, query_size, value_size, top_k }],
+                    );
+                    let indexer = |Indexer { heads, size, top_k, .. }| IndexerShape { heads, size, top_k };
+                    note(&mut shapes.indexers, attention.indexer().map(indexer));
+                    // Its queries are rotated like any others.
+                    note(
+                        &mut shapes.attentions,
+                        [(Heads { query: 1, key_value: 1, size: query_size }, None)],
+                    );
+                }
+                Mixer::Recurrent(shape) => {
+                    let run = match shape.rule {
+                        Rule::GatedDelta => shape.value_size,
+                        Rule::Mamba2 => shape.value_width() / shape.key_heads,
+                    };
+                    note(&mut shapes.recurrences, [shape]);
+                    note(&mut shapes.norms, [(shape.value_width(), run)]);
                     note(&mut shapes.gates, [(shape.value_width(), Activation::Silu)]);
                 }
             }
-            let moe = |Moe { count, top_k, width, kind }: Moe, layouts| MoeShape {
-                hidden,
+            let moe = |Moe { count, top_k, width, kind, groups, latent, .. }: Moe, layouts| MoeShape {
+                hidden: latent.unwrap_or(hidden),
+                groups,
                 width,
                 count,
                 top_k,
-                has_correction_bias: matches!(kind, MoeKind::Sigmoid { .. }),
+                has_correction_bias: kind == MoeKind::Sigmoid,
                 has_biases: kind == MoeKind::Biased,
                 layouts,
                 activation,

@@ -12,18 +12,19 @@ use std::ops::Range;
 
 use segments::{SEGMENT_TOKENS, segments_of, visible_blocks};
 use softmax::STATE_EXTRA;
+pub use task::matmul_page;
 use task::{Scratch, Task};
 
 use super::buffer::{Blocks, Rows, SharedRows};
-use super::isa::Isa;
-use super::kv_cache::Cache;
+use super::isa::{Isa, Line};
 use super::matmul::TILE_ROWS;
 use super::operand::{Operand, fill_words, words_of};
+use super::packing::Packing;
 use super::thread_pool::ThreadPool;
 use crate::Attention;
 
 /// With at most this many queries, a task's scores stay in the L2 cache.
-const MAX_TASK_QUERIES: usize = 16 * TILE_ROWS;
+pub const MAX_TASK_QUERIES: usize = 16 * TILE_ROWS;
 /// Fewer rows would separate the trials of one case, which read the same pages.
 const MIN_TASK_ROWS: usize = 6;
 const TASKS_PER_THREAD: usize = 4;
@@ -32,6 +33,24 @@ const MAX_PARTIAL_VALUES: usize = 8 << 20;
 
 thread_local! {
     static SCRATCH: RefCell<Scratch> = RefCell::default();
+}
+
+/// A cache, as the right sides of attention's two matmuls. One that is not stored so packs a page into `spare`.
+pub trait Pages: Sync {
+    fn keys<'a, I: Isa>(
+        &'a self,
+        head: usize,
+        page: usize,
+        spare: &'a mut Vec<Line>,
+    ) -> (Packing, &'a [Line]);
+    fn values<'a, I: Isa>(
+        &'a self,
+        head: usize,
+        page: usize,
+        spare: &'a mut Vec<Line>,
+    ) -> (Packing, &'a [Line]);
+    /// Where to prefetch a page's keys, and its values.
+    fn addresses(&self, head: usize, page: usize) -> [*const Line; 2];
 }
 
 /// Splits the rows among tasks, and says whether the segments must be split too for all threads to have work.
@@ -53,16 +72,17 @@ fn partition(Attention { heads, rows, window, .. }: &Attention, threads: usize) 
 pub fn attend<I: Isa>(
     isa: I,
     workers: &ThreadPool,
-    (qkv, cache): (&Rows, &Cache),
+    (qkv, cache): (&Rows, &impl Pages),
     attention: &Attention,
     sinks: Option<&Vec<f32>>,
     partials: &mut Rows,
     out: &mut Operand,
 ) {
     let Attention { heads, rows, window, .. } = *attention;
-    out.reshape::<I>(rows.len(), heads.query_width());
+    let size = attention.value_size();
+    out.reshape::<I>(rows.len(), heads.query * size);
     let out = SharedRows::new(&mut out.words);
-    let words_of_head = |head: usize| words_of::<I>(head * heads.size..(head + 1) * heads.size);
+    let words_of_head = |head: usize| words_of::<I>(head * size..(head + 1) * size);
     let sink = |head: usize| sinks.map(|sinks| sinks[head]);
     let (blocks, by_segment) = partition(attention, workers.threads());
     let segments = segments_of(rows, window);
@@ -99,7 +119,7 @@ pub fn attend<I: Isa>(
         });
     }
 
-    let state_width = heads.size + STATE_EXTRA;
+    let state_width = size + STATE_EXTRA;
     let partial = |row: usize, head: usize, segment: usize| {
         (row * heads.query + head) * segments.len() + segment - segments.start
     };
@@ -150,8 +170,10 @@ mod tests {
     fn tasks(rows: usize, position: u32) -> (usize, bool) {
         let heads = Heads { query: 16, key_value: 4, size: 64 };
         let rows = vec![Row { token: 0, position, table: 0 }; rows];
-        let (blocks, by_segment) =
-            partition(&Attention { heads, scale: 1.0, window: None, rows: &rows, tables: &[] }, 64);
+        let (blocks, by_segment) = partition(
+            &Attention { heads, scale: 1.0, window: None, latent_rank: None, rows: &rows, tables: &[] },
+            64,
+        );
         let segments = if by_segment { segments_of(&rows, None).len() } else { 1 };
         (blocks.count() * heads.key_value * segments, by_segment)
     }

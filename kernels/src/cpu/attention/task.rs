@@ -3,20 +3,20 @@
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
+use super::Pages;
 use super::segments::{SEGMENT_PAGES, SEGMENT_TOKENS, segments_of, visible_blocks};
 use super::softmax::{self, STATE_EXTRA};
 use crate::cpu::buffer::Rows;
 use crate::cpu::isa::{Isa, LANES, Line};
-use crate::cpu::kv_cache::Cache;
 use crate::cpu::matmul::{Accumulators, Lhs, matmul};
 use crate::cpu::operand::{Operand, fill_words, words_of};
 use crate::cpu::packing::Packing;
 use crate::{Attention, PAGE_TOKENS, Row};
 
 /// A task covers some rows, the query heads of one KV head, and some segments.
-pub struct Task<'a> {
+pub struct Task<'a, P> {
     pub qkv: &'a Rows,
-    pub cache: &'a Cache,
+    pub cache: &'a P,
     pub attention: &'a Attention<'a>,
     pub key_head: usize,
     pub rows: Range<usize>,
@@ -35,13 +35,14 @@ struct PageVisit {
 pub struct Scratch {
     queries: Operand,
     visits: Vec<PageVisit>,
+    packed: Vec<Line>,
     /// A segment's scores, and then its weights.
     scores: Rows,
     segment_states: Rows,
     pub states: Rows,
 }
 
-impl Task<'_> {
+impl<P: Pages> Task<'_, P> {
     pub fn queries(&self) -> usize {
         self.rows.len() * self.attention.heads.group()
     }
@@ -78,14 +79,14 @@ impl Task<'_> {
     pub fn run<I: Isa>(
         &self,
         isa: I,
-        Scratch { queries, visits, scores, segment_states, states }: &mut Scratch,
+        Scratch { queries, visits, packed, scores, segment_states, states }: &mut Scratch,
     ) {
         let count = self.queries();
         let size = self.attention.heads.size;
         queries.reshape::<I>(count, size);
         scores.reshape(count, SEGMENT_TOKENS);
-        segment_states.reshape(count, size + STATE_EXTRA);
-        states.reshape(count, size + STATE_EXTRA);
+        segment_states.reshape(count, self.attention.value_size() + STATE_EXTRA);
+        states.reshape(count, self.attention.value_size() + STATE_EXTRA);
         for query in 0..count {
             let (row, head) = self.row_and_head(query);
             fill_words(isa, queries.words.row_mut(query), &self.qkv.row(row)[head * size..][..size]);
@@ -93,7 +94,7 @@ impl Task<'_> {
         }
         self.plan(visits);
 
-        let page = |visit: &PageVisit| self.cache.page(self.key_head, visit.page);
+        let page = |visit: &PageVisit| self.cache.addresses(self.key_head, visit.page);
         let mut done = 0;
         for segment in visits.chunk_by(|a, b| a.block / SEGMENT_PAGES == b.block / SEGMENT_PAGES) {
             done += segment.len();
@@ -101,18 +102,32 @@ impl Task<'_> {
             let slot = |visit: &PageVisit| visit.block * PAGE_TOKENS - origin;
             // Pages are scattered, so each matmul fetches what the next will read.
             for (index, visit) in segment.iter().enumerate() {
-                let ahead = segment.get(index + 1).map_or(page(&segment[0]).1, |next| page(next).0);
+                let ahead = segment.get(index + 1).map_or(page(&segment[0])[1], |next| page(next)[0]);
                 let lhs = Lhs::new(&queries.words, visit.queries.clone(), 0);
                 let at = (visit.queries.start, slot(visit), false);
-                matmul_page(isa, lhs, (self.cache.layout.keys, page(visit).0), scores, at, ahead);
+                matmul_page(
+                    isa,
+                    lhs,
+                    self.cache.keys::<I>(self.key_head, visit.page, packed),
+                    scores,
+                    at,
+                    ahead,
+                );
             }
             self.exponentiate(isa, origin, scores, segment_states);
             for (index, visit) in segment.iter().enumerate() {
-                let after = || page(visits.get(done).unwrap_or(visit)).0;
-                let ahead = segment.get(index + 1).map_or_else(after, |next| page(next).1);
+                let after = || page(visits.get(done).unwrap_or(visit))[0];
+                let ahead = segment.get(index + 1).map_or_else(after, |next| page(next)[1]);
                 let lhs = Lhs::new(scores, visit.queries.clone(), words_of::<I>(0..slot(visit)).end);
                 let at = (visit.queries.start, 0, true);
-                matmul_page(isa, lhs, (self.cache.layout.values, page(visit).1), segment_states, at, ahead);
+                matmul_page(
+                    isa,
+                    lhs,
+                    self.cache.values::<I>(self.key_head, visit.page, packed),
+                    segment_states,
+                    at,
+                    ahead,
+                );
             }
             for (_, queries) in self.readers(origin) {
                 for query in queries {
@@ -135,7 +150,7 @@ impl Task<'_> {
 
     #[inline(always)]
     fn exponentiate<I: Isa>(&self, isa: I, origin: usize, scores: &mut Rows, segment_states: &mut Rows) {
-        let (scale, size) = (self.attention.scale * LOG2_E, self.attention.heads.size);
+        let (scale, size) = (self.attention.scale * LOG2_E, self.attention.value_size());
         for (slots, queries) in self.readers(origin) {
             let pages = slots.start / PAGE_TOKENS * PAGE_TOKENS..slots.end.next_multiple_of(PAGE_TOKENS);
             for query in queries {
@@ -153,19 +168,19 @@ impl Task<'_> {
 /// Multiplies by a page's keys or values into `sums`, from a row and column on. With `resume`, it adds to
 /// what is there.
 #[inline(always)]
-fn matmul_page<I: Isa>(
+pub fn matmul_page<I: Isa>(
     isa: I,
     lhs: Lhs,
     (packing, lines): (Packing, &[Line]),
     sums: &mut Rows,
     (row, column, resume): (usize, usize, bool),
-    ahead: &[Line],
+    ahead: *const Line,
 ) {
     let mut panel = 0;
     while panel < packing.panels {
         let strip = packing.strip(lines, panel..packing.panels, lhs.rows());
         let sums = Accumulators::new(sums, row, column + panel * LANES, resume);
-        matmul(isa, lhs, strip, sums, ahead[packing.line(panel, 0)..].as_ptr());
+        matmul(isa, lhs, strip, sums, ahead.wrapping_add(packing.line(panel, 0)));
         panel += strip.panels;
     }
 }

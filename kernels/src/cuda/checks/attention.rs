@@ -14,22 +14,20 @@ use crate::{
 };
 
 /// Scores of this spread put most of a row's weight on a few keys, so that one wrong key shows.
-const SCORE_SPREAD: f32 = 3.0;
+pub const SCORE_SPREAD: f32 = 3.0;
 /// The variance of `random`'s values.
-const VARIANCE: f32 = 4.0 / 3.0;
+pub const VARIANCE: f32 = 4.0 / 3.0;
 const DEEPEST_WINDOW: usize = 4096;
+/// The rows of a [`storing_batch`].
+pub const STORED_ROWS: usize = 12;
 
 fn first_page(large_offsets: bool, heads: Heads) -> usize {
     skipped_rows(large_offsets, 2 * heads.key_width() * PAGE_TOKENS)
 }
 
-pub fn rope<B: Probe>(
-    backend: &B,
-    (heads, _): (Heads, Option<usize>),
-    large_offsets: bool,
-) -> Result<impl Fn(&Range<usize>) -> Result<Vec<Tensor>>> {
-    let count = 12;
-    let first = first_page(large_offsets, heads) as u32;
+/// A batch whose second pool writes to three pages, from `first` on.
+pub fn storing_batch(first: u32) -> Batch {
+    let count = STORED_ROWS as u32;
     let rows = (0..count).map(|row| Row { token: 0, position: row * row * 500, table: 0 }).collect();
     // Some rows have no write, and the second copy reads what the first and a write have stored.
     let write = |row: u32| SlotWrite { row, page: first + (58 + row) / 64, slot: (58 + row) % 64 };
@@ -39,7 +37,16 @@ pub fn rope<B: Probe>(
         writes: (0..count).filter(|row| row % 5 != 2).map(write).collect(),
         copies: vec![copy(0, 1, 20..64), copy(1, 2, 3..62)],
     };
-    let batch = Batch { rows, pools: vec![PoolBatch::default(), pool], ..Batch::default() };
+    Batch { rows, pools: vec![PoolBatch::default(), pool], ..Batch::default() }
+}
+
+pub fn rope<B: Probe>(
+    backend: &B,
+    (heads, _): (Heads, Option<usize>),
+    large_offsets: bool,
+) -> Result<impl Fn(&Range<usize>) -> Result<Vec<Tensor>>> {
+    let first = first_page(large_offsets, heads);
+    let batch = storing_batch(first as u32);
     let norms = [norm(backend, 3, heads.size)?, norm(backend, 4, heads.size)?, norm(backend, 5, heads.size)?];
     Ok(move |_: &Range<usize>| {
         let mut plan = B::Plan::default();
@@ -60,17 +67,17 @@ pub fn rope<B: Probe>(
         let full =
             HeadTransform { heads, query_norm, key_norm, value_norm, cos_sin: Some(cos_sin.each_ref()) };
         let bare = HeadTransform { heads, query_norm: None, key_norm: None, value_norm: None, cos_sin: None };
-        let first_slot = first as usize * PAGE_TOKENS;
+        let first_slot = first * PAGE_TOKENS;
         let stored = random(6, 3 * PAGE_TOKENS, 2 * heads.key_width())?;
         for transform in [&full, &bare] {
             let mut cache = backend.cache_from(first_slot, &stored)?;
             let mut qkv =
-                backend.upload(&random(1, count as usize, heads.query_width() + 2 * heads.key_width())?)?;
+                backend.upload(&random(1, STORED_ROWS, heads.query_width() + 2 * heads.key_width())?)?;
             backend.rope_and_store(&mut qkv, transform, Some((&mut cache, &step, 1)))?;
             results.push(backend.download(&qkv)?.narrow(1, 0, heads.query_width())?);
             results.push(backend.cache_values(&cache, first_slot)?);
         }
-        let mut queries = backend.upload(&random(7, count as usize, heads.query_width())?)?;
+        let mut queries = backend.upload(&random(7, STORED_ROWS, heads.query_width())?)?;
         backend.rope_and_store(&mut queries, &full, None)?;
         results.push(backend.download(&queries)?);
         Ok(results)
@@ -79,9 +86,13 @@ pub fn rope<B: Probe>(
 
 /// Builds a batch of one decode at a long context, the start of a prompt, a late chunk of another, several
 /// sequences with a shared prefix and one without. Returns the rows, their page tables and the number of
-/// pages.
-fn mixed_step(window: Option<usize>, first_page: usize) -> (Vec<Row>, Vec<u32>, usize) {
-    let depth = 700 + window.unwrap_or(0).min(DEEPEST_WINDOW);
+/// pages. The long contexts pass the window, or the `top_k` positions that sparse attention keeps.
+pub fn mixed_step(
+    window: Option<usize>,
+    top_k: Option<usize>,
+    first_page: usize,
+) -> (Vec<Row>, Vec<u32>, usize) {
+    let depth = 700 + window.or(top_k).unwrap_or(0).min(DEEPEST_WINDOW);
     let blocks = depth / PAGE_TOKENS + 4;
     let deep_prompt = ROWS - 191;
     // Each sequence's positions, and how many pages it has in common with the one before it.
@@ -122,7 +133,7 @@ pub fn attention<B: Probe>(
     large_offsets: bool,
 ) -> Result<impl Fn(&Range<usize>) -> Result<Vec<Tensor>>> {
     let first_page = first_page(large_offsets, heads);
-    let (all_rows, tables, pages) = mixed_step(window, first_page);
+    let (all_rows, tables, pages) = mixed_step(window, None, first_page);
     let cache = backend
         .cache_from(first_page * PAGE_TOKENS, &random(1, pages * PAGE_TOKENS, 2 * heads.key_width())?)?;
     // Some heads' sinks take most of the weight, and others none. A model with sinks has window layers.
@@ -132,7 +143,8 @@ pub fn attention<B: Probe>(
     let scale = SCORE_SPREAD / VARIANCE / (heads.size as f32).sqrt();
     Ok(move |rows: &Range<usize>| {
         let batch = Batch { rows: all_rows[rows.clone()].to_vec(), ..Batch::default() };
-        let attentions = [Attention { heads, scale, window, rows: &batch.rows, tables: &tables }];
+        let attentions =
+            [Attention { heads, scale, window, latent_rank: None, rows: &batch.rows, tables: &tables }];
         let mut plan = B::Plan::default();
         let mut out = backend.empty_operand()?;
         let step = backend.begin(&batch, &attentions, &mut plan)?;

@@ -11,7 +11,7 @@ use super::probe::Probe;
 use super::shapes::MoeShape;
 use super::tensors::{ROWS, part, random, random_weights};
 use crate::cuda::matrix::CHUNK;
-use crate::{Batch, Experts, HostWeights, Layout, NarrowRows, Row};
+use crate::{Batch, Experts, HostWeights, Layout, NarrowRows, Row, UpProjections};
 
 /// A matrix has this many distinct rows: whole chunks, but no multiple of any tile.
 const PERIOD: usize = 31 * CHUNK;
@@ -73,7 +73,7 @@ pub fn narrow<B: Probe>(
 
 pub fn experts<B: Probe>(
     backend: &B,
-    MoeShape { hidden, width, count, top_k, has_correction_bias, has_biases, layouts, activation }: MoeShape,
+    MoeShape { hidden, width, count, top_k, groups, has_correction_bias, has_biases, layouts, activation }: MoeShape,
     _large_offsets: bool,
 ) -> Result<impl Fn(&Range<usize>) -> Result<Vec<Tensor>>> {
     let weights = |seed: usize, outputs: usize, inputs: usize, layout: Option<Layout>| {
@@ -87,18 +87,26 @@ pub fn experts<B: Probe>(
     };
     let distinct = |seed: usize| {
         Ok([
-            weights(10 + seed, 2 * width, hidden, layouts[0])?,
+            weights(10 + seed, (1 + usize::from(activation.is_gated())) * width, hidden, layouts[0])?,
             weights(20 + seed, hidden, width, layouts[1])?,
         ])
     };
-    let (gate_up, down) = backend.expert_matrices(DISTINCT_EXPERTS, &distinct)?;
-    let (gate_up, down) = gate_up.into_iter().zip(down).cycle().take(count).unzip();
+    fn repeated<T: Clone>(distinct: Vec<T>, count: usize) -> Vec<T> {
+        distinct.into_iter().cycle().take(count).collect()
+    }
+    let (up, down) = backend.expert_matrices(DISTINCT_EXPERTS, activation, &distinct)?;
+    let up = match up {
+        UpProjections::Gated(all) => UpProjections::Gated(repeated(all, count)),
+        UpProjections::Ungated(all) => UpProjections::Ungated(repeated(all, count)),
+    };
+    let down = repeated(down, count);
     let scales = (0..count).map(|expert| 0.5 + (expert % 7) as f32 / 4.0).collect();
     // Each expert has a bias of its own, so that no choice hangs on the last bit of a sigmoid.
     let correction_bias =
         has_correction_bias.then(|| (0..count).map(|expert| (expert as f32).sin() / 4.0).collect());
     let biases = has_biases.then_some([random(3, count, 2 * width)?, random(4, count, hidden)?]);
-    let moe = backend.moe(Experts { gate_up, down, scales, correction_bias, biases, top_k, activation })?;
+    let moe =
+        backend.moe(Experts { up, down, scales, correction_bias, biases, top_k, groups, activation })?;
     // The first expert is popular enough to need several expert blocks, and the last is avoided.
     let bias =
         (0..count).map(|expert| if expert == 0 { 2_f32 } else { -4.0 * f32::from(expert + 1 == count) });

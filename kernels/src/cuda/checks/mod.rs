@@ -4,9 +4,10 @@
 //! weights also use the bf16 matmul, which is checked before them.
 
 mod attention;
-mod gated_delta_net;
+mod latent;
 mod matmul;
 mod probe;
+mod recurrence;
 mod rowwise;
 mod sampling;
 mod shapes;
@@ -16,7 +17,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result};
 use candle_core::{Device, Tensor};
-pub use shapes::{MoeShape, Shapes};
+pub use shapes::{IndexerShape, LatentShape, MoeShape, Shapes};
 use tensors::{ROWS, ensure_close, part};
 
 use super::context::Cuda;
@@ -80,8 +81,13 @@ impl Cuda {
             Operation::Gating => at_each!(&shapes.gates, rowwise::gates, ROUNDED, &[]),
             Operation::Rope => at_each!(&shapes.attentions, attention::rope, ROUNDED, &[]),
             Operation::Attention => at_each!(&shapes.attentions, attention::attention, ROUNDED, &PARTS),
-            Operation::GatedDeltaNet => {
-                at_each!(&shapes.deltas, gated_delta_net::gated_delta_net, 10.0 * IN_F32, &[])
+            Operation::LatentAttention => {
+                at_each!(&shapes.latents, latent::store, ROUNDED, &[]);
+                at_each!(&shapes.latents, latent::attention, ROUNDED, &PARTS);
+            }
+            Operation::Indexer => at_each!(&shapes.indexers, latent::indexer, 0.0, &PARTS),
+            Operation::Recurrence => {
+                at_each!(&shapes.recurrences, recurrence::recurrence, 10.0 * IN_F32, &[])
             }
             Operation::Dequantize => at_each!(&shapes.narrow, matmul::narrow, ROUNDED, &PARTS),
             Operation::Moe => at_each!(&shapes.moes, matmul::experts, 2.0 * ROUNDED, &PARTS),

@@ -9,7 +9,7 @@ use crate::cuda::matrix::{CHUNK, Matrix, Operand};
 use crate::cuda::weights::Weights;
 use crate::{Activation, Backend, NarrowRows, Portable, Repeated};
 
-pub trait Probe: Backend<Matrix: Clone, GatedMatrix: Clone> {
+pub trait Probe: Backend<Matrix: Clone, GatedMatrix: Clone, LatentCache = <Self as Backend>::Cache> {
     fn operand_of(&self, values: &Tensor) -> Result<Self::Operand>;
     /// Reads an operand back, with the zeros that pad each row.
     fn operand_values(&self, x: &Self::Operand) -> Result<Tensor>;

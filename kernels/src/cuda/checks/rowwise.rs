@@ -7,6 +7,7 @@ use candle_core::Tensor;
 
 use super::probe::{Probe, padded, skipped_rows};
 use super::tensors::{part, random};
+use crate::cuda::matrix::CHUNK;
 use crate::{Activation, Backend, Batch, Norm, ResidualAdd, Row};
 
 /// Nothing in these kernels depends on the number of rows.
@@ -60,13 +61,14 @@ pub fn norms_in_place<B: Probe>(
         backend.add(&mut x, 3.0, &y, None)?;
         backend.norm(&mut x, &Norm { subtract_mean: true, ..norm(backend, 3, run)? })?;
         backend.add(&mut x, 0.4, &y, Some(&norm(backend, 4, run)?))?;
+        backend.norm_columns(&mut x, (width - run) / 2, &norm(backend, 5, run)?)?;
         Ok(vec![backend.download(&x)?])
     })
 }
 
 pub fn norms_to_operands<B: Probe>(
     backend: &B,
-    (width, _): (usize, usize),
+    (width, run): (usize, usize),
     _large_offsets: bool,
 ) -> Result<impl Fn(&Range<usize>) -> Result<Vec<Tensor>>> {
     let (x, y) = (random(1, FEW_ROWS, width)?, random(2, FEW_ROWS, width)?);
@@ -82,7 +84,13 @@ pub fn norms_to_operands<B: Probe>(
             Some(&next),
             &mut joined,
         )?;
-        Ok(vec![backend.operand_values(&plain)?, backend.operand_values(&joined)?, backend.download(&x)?])
+        let mut results =
+            vec![backend.operand_values(&plain)?, backend.operand_values(&joined)?, backend.download(&x)?];
+        if width.is_multiple_of(CHUNK) {
+            backend.gated_norm(&mut x, &y, &Norm { width: run, ..norm(backend, 5, width)? }, &mut plain)?;
+            results.push(backend.operand_values(&plain)?);
+        }
+        Ok(results)
     })
 }
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Activation, DeltaNetShape, Heads, Layout};
+use crate::{Activation, ExpertGroups, Heads, Layout, RecurrentShape};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MoeShape {
@@ -10,11 +10,31 @@ pub struct MoeShape {
     pub width: usize,
     pub count: usize,
     pub top_k: usize,
+    pub groups: Option<ExpertGroups>,
     pub has_correction_bias: bool,
     pub has_biases: bool,
     /// The layouts of the gate and up projections, and of the down projections, unless they are bf16.
     pub layouts: [Option<Layout>; 2],
     pub activation: Activation,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LatentShape {
+    pub heads: usize,
+    pub rank: usize,
+    pub rope_size: usize,
+    /// The size of a query before it is taken into the latents' space, and of a value after it is taken out.
+    pub query_size: usize,
+    pub value_size: usize,
+    /// The number of positions that a row selects, in sparse attention.
+    pub top_k: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct IndexerShape {
+    pub heads: usize,
+    pub size: usize,
+    pub top_k: usize,
 }
 
 /// The distinct shapes that some models give each operation.
@@ -27,7 +47,9 @@ pub struct Shapes {
     pub gates: Vec<(usize, Activation)>,
     /// The heads and the sliding window of each attention.
     pub attentions: Vec<(Heads, Option<usize>)>,
-    pub deltas: Vec<DeltaNetShape>,
+    pub latents: Vec<LatentShape>,
+    pub indexers: Vec<IndexerShape>,
+    pub recurrences: Vec<RecurrentShape>,
     pub moes: Vec<MoeShape>,
     /// The layout and the outputs of each narrow matrix.
     pub narrow: Vec<(Layout, usize)>,

@@ -2,6 +2,7 @@
 
 pub mod families;
 pub mod gguf;
+pub mod names;
 pub mod reader;
 pub mod rope;
 pub mod scheme;

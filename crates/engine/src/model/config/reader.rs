@@ -59,10 +59,11 @@ impl<'a> Config<'a> {
         keys.into_iter().find(|key| self.section(key).is_some()).unwrap_or(keys[N - 1])
     }
 
-    /// For each layer, whether `layer_types` gives it the `special` kind and not full attention.
+    /// For each layer, whether `layer_types` gives it the `special` kind, under any of its names, and not full
+    /// attention.
     pub fn layers_of(
         self,
-        special: &str,
+        special: &[&str],
         layers: usize,
         default: impl Fn(usize) -> bool,
     ) -> Result<Vec<bool>> {
@@ -70,12 +71,20 @@ impl<'a> Config<'a> {
         let is_special = |index: usize| match kinds.as_ref().map(|kinds| kinds[index].as_str()) {
             None => Ok(default(index)),
             Some("attention" | "full_attention") => Ok(false),
-            Some(kind) if kind == special => Ok(true),
+            Some(kind) if special.contains(&kind) => Ok(true),
             Some(other) => {
                 bail!("`layer_types` has {other} layers, which are not implemented for this architecture")
             }
         };
         (0..layers).map(is_special).collect()
+    }
+
+    /// Reads a list of the layers' kinds, which may also be a string with a letter for each.
+    pub fn layer_kinds(self, key: &str) -> Result<Option<Vec<String>>> {
+        match self.0[key].as_str() {
+            Some(letters) => Ok(Some(letters.chars().map(String::from).collect())),
+            None => self.optional(key),
+        }
     }
 
     /// Refuses any other value of a setting that is present.

@@ -2,8 +2,10 @@
 //! times a frequency, so at long contexts the last bit shows.
 
 use std::f32::consts::TAU;
+use std::ops::Range;
 
 use anyhow::{Result, bail, ensure};
+use ibb_kernels::QueryScaling;
 use serde_json::{Value, json};
 
 use super::reader::Config;
@@ -34,7 +36,7 @@ pub fn full_rotary(parameters: Config, head_size: usize) -> Result<Rope> {
 /// frequency of zero.
 pub fn partial_rotary(parameters: Config, head_size: usize) -> Result<(Rope, Option<Vec<u32>>)> {
     ensure!(head_size.is_multiple_of(2), "a head of {head_size} columns cannot turn in pairs");
-    let kind = parameters.or("rope_type", parameters.or("type", "default".to_owned())?)?;
+    let kind = kind(parameters)?;
     let share: f64 = parameters.or("partial_rotary_factor", 1.0)?;
     let (pairs, all_pairs) = ((share * head_size as f64 / 2.0) as usize, head_size / 2);
     ensure!((1..=all_pairs).contains(&pairs), "`partial_rotary_factor` is {share}");
@@ -43,19 +45,64 @@ pub fn partial_rotary(parameters: Config, head_size: usize) -> Result<(Rope, Opt
     let (mut frequencies, amplitude) =
         frequencies(parameters, &kind, parameters.or("rope_theta", 10_000.0)?, span)?;
     frequencies.truncate(pairs);
-    frequencies.resize(all_pairs, 0.0);
-    let mut amplitudes = vec![amplitude; pairs];
-    amplitudes.resize(all_pairs, 1.0);
-
-    let (span, half, size) = (span as u32, all_pairs as u32, head_size as u32);
-    let order = (0..span).chain(2 * span..half + span).chain(span..2 * span).chain(half + span..size);
-    Ok((Rope { frequencies, amplitudes, query_scaling: None }, (span < half).then(|| order.collect())))
+    let rope = Rope { frequencies, amplitudes: vec![amplitude; pairs], query_scaling: None };
+    Ok((rope.widened(head_size)?, (span < all_pairs).then(|| paired_order(head_size, 0..2 * span, false))))
 }
 
-/// The column order for a family that rotates each even column with the next.
-pub fn interleaved_order(head_size: usize) -> Vec<u32> {
-    let columns = 0..head_size as u32;
-    columns.clone().step_by(2).chain(columns.skip(1).step_by(2)).collect()
+impl Rope {
+    /// The same rope for a head of `size` columns in their [`paired_order`], which leaves the others as they are.
+    pub fn widened(&self, size: usize) -> Result<Self> {
+        ensure!(
+            size.is_multiple_of(2) && size / 2 >= self.frequencies.len(),
+            "a head of {size} columns cannot hold the {} pairs that turn",
+            self.frequencies.len()
+        );
+        let mut rope = self.clone();
+        rope.frequencies.resize(size / 2, 0.0);
+        rope.amplitudes.resize(size / 2, 1.0);
+        Ok(rope)
+    }
+}
+
+/// The order of a head's columns that puts the `rotated` ones where backends pair them: the first of each pair at
+/// the start of the head, and the second at the start of its second half. As stored, a pair is two neighbours if
+/// `is_interleaved`, and otherwise half of `rotated` apart.
+pub fn paired_order(size: usize, rotated: Range<usize>, is_interleaved: bool) -> Vec<u32> {
+    let pairs = rotated.len() / 2;
+    let others = Vec::from_iter((0..size).filter(|column| !rotated.contains(column)));
+    let (step, distance) = if is_interleaved { (2, 1) } else { (1, pairs) };
+    let half = |side: usize| {
+        let first = rotated.start + side * distance;
+        let others = others[side * others.len() / 2..(side + 1) * others.len() / 2].iter().copied();
+        (0..pairs).map(move |pair| first + pair * step).chain(others)
+    };
+    half(0).chain(half(1)).map(|column| column as u32).collect()
+}
+
+/// Reads the scaling of queries by their position.
+pub fn query_scaling(config: Config) -> Result<QueryScaling> {
+    let parameters = parameters(config);
+    Ok(QueryScaling {
+        rate: Config(&parameters).required("llama_4_scaling_beta")?,
+        period: Config(&parameters).size("original_max_position_embeddings", None)? as u32,
+    })
+}
+
+fn kind(parameters: Config) -> Result<String> {
+    parameters.or("rope_type", parameters.or("type", "default".to_owned())?)
+}
+
+/// YaRN's factor on a rope that is stretched by `factor`.
+fn magnitude(factor: f64, scale: f64) -> f64 {
+    if factor <= 1.0 { 1.0 } else { 0.1 * scale * libm::log(factor) + 1.0 }
+}
+
+/// The factor that latent attention puts on its scores, since YaRN's own would reach only the rotated columns.
+pub fn score_factor(parameters: Config) -> Result<f64> {
+    if kind(parameters)? == "default" {
+        return Ok(1.0);
+    }
+    Ok(magnitude(stretch(parameters)?.1, parameters.or("mscale_all_dim", 0.0)?).powi(2))
 }
 
 /// Returns the inverse frequencies, and the factor on their cosines and sines.
@@ -76,7 +123,7 @@ fn frequencies(parameters: Config, kind: &str, theta: f64, pairs: usize) -> Resu
             };
             (plain.map(stretch).collect(), 1.0)
         }
-        "yarn" => yarn(parameters, theta, &periods.collect::<Vec<_>>())?,
+        "yarn" | "deepseek_yarn" => yarn(parameters, theta, &periods.collect::<Vec<_>>())?,
         "longrope" | "su" => longrope(parameters, &periods.collect::<Vec<_>>())?,
         other => bail!("rope type `{other}` is not implemented"),
     })
@@ -105,10 +152,9 @@ fn yarn(parameters: Config, theta: f64, periods: &[f32]) -> Result<(Vec<f32>, f3
         let kept = 1.0 - ((pair as f32 - low as f32) / ramp_length).clamp(0.0, 1.0);
         (factor as f32 * period).recip() * (1.0 - kept) + period.recip() * kept
     };
-    let magnitude = |scale: f64| if factor <= 1.0 { 1.0 } else { 0.1 * scale * libm::log(factor) + 1.0 };
     let amplitude = match (nonzero("mscale")?, nonzero("mscale_all_dim")?) {
-        (Some(scale), Some(of_all)) => magnitude(scale) / magnitude(of_all),
-        _ => magnitude(1.0),
+        (Some(scale), Some(of_all)) => magnitude(factor, scale) / magnitude(factor, of_all),
+        _ => magnitude(factor, 1.0),
     };
     Ok((
         periods.iter().enumerate().map(blend).collect(),

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use ibb_kernels::{Activation, DeltaNetShape, Heads, PAGE_TOKENS, QueryScaling};
+use ibb_kernels::{Activation, ExpertGroups, Heads, PAGE_TOKENS, QueryScaling, RecurrentShape};
 
+use super::names::TensorNames;
 use super::scheme::Scheme;
 use crate::kv_cache::budget::{PoolCost, PoolKind};
 use crate::model::Quantisation;
@@ -18,9 +19,14 @@ pub struct ModelSpec {
     pub context: usize,
     pub norm: NormKind,
     pub norm_epsilon: f32,
+    /// The kind of the norm before the head, and the epsilon of those after a branch, where they differ.
+    pub final_norm: Option<NormKind>,
+    pub after_branch_epsilon: Option<f32>,
     pub block: Block,
     pub activation: Activation,
     pub embedding_scale: EmbeddingScale,
+    /// Whether the embedding goes through a norm without weights.
+    pub embedding_norm: bool,
     /// A factor on each branch before it joins the residual.
     pub branch_scale: f32,
     pub logit_scale: f32,
@@ -60,6 +66,8 @@ pub enum Block {
     Sandwiched,
     /// Both branches read one norm of the layer's input.
     Parallel,
+    /// Like `Sequential`, but the checkpoint counts each branch as a layer, and a mixer may have no MLP after it.
+    BranchLayers,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -72,39 +80,33 @@ pub enum EmbeddingScale {
 /// The settings that all of a model's attention layers share.
 #[derive(Clone, Debug, Default)]
 pub struct AttentionStyle {
-    /// Whether each query head and key head is normalised (QK norm).
-    pub head_norms: bool,
+    pub qk_norm: Option<QkNorm>,
     /// Whether each value head goes through a norm without weights.
     pub value_norm: bool,
     pub qkv_bias: bool,
     pub output_bias: bool,
     pub sinks: bool,
-    /// Whether each query head is followed by a gate on its output.
-    pub gated: bool,
+    pub gate: Option<OutputGate>,
     /// The order in which the columns of each query and key head are loaded. Backends rotate column `i`
     /// with column `i + size / 2`, and an attention score does not depend on the order.
     pub head_order: Option<Vec<u32>>,
 }
 
-/// The tensor names in which the families' checkpoints differ.
-#[derive(Clone, Copy, Debug)]
-pub struct TensorNames {
-    pub embedding: &'static str,
-    /// The module that holds queries, keys and values in one matrix, if they are fused.
-    pub fused_qkv: Option<&'static str>,
-    pub attention_out: &'static str,
-    pub head_norms: [&'static str; 2],
-    pub correction_bias: &'static str,
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum QkNorm {
+    /// Each query head and key head is normalised.
+    ByHead,
+    /// The same, without weights.
+    Weightless,
+    /// All query heads are normalised as one run, and so are all key heads.
+    Whole,
 }
 
-impl TensorNames {
-    pub const DEFAULT: Self = Self {
-        embedding: "embed_tokens.weight",
-        fused_qkv: None,
-        attention_out: "self_attn.o_proj",
-        head_norms: ["self_attn.q_norm", "self_attn.k_norm"],
-        correction_bias: "mlp.gate.e_score_correction_bias",
-    };
+/// Where the rows of a sigmoid gate on attention's output are stored.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum OutputGate {
+    AfterEachQuery,
+    OwnMatrix,
 }
 
 /// The host's copy of an [`ibb_kernels::Rope`].
@@ -127,7 +129,8 @@ pub struct Layer {
 #[derive(Clone, Debug)]
 pub enum Mixer {
     Attention(SelfAttention),
-    Delta(DeltaNetShape),
+    Latent(LatentAttention),
+    Recurrent(RecurrentShape),
 }
 
 #[derive(Clone, Debug)]
@@ -149,6 +152,72 @@ pub enum KvSource {
     Layer(usize),
 }
 
+/// Multi-head latent attention (MLA). The cache holds one latent of `rank` values for each token, from which all
+/// heads' keys and values follow, and one rope key that they share.
+#[derive(Clone, Copy, Debug)]
+pub struct LatentAttention {
+    pub heads: usize,
+    /// The rank of the queries' projection, if it is low.
+    pub query_rank: Option<usize>,
+    pub rank: usize,
+    /// The part of a head's query and key that is not rotated.
+    pub key_size: usize,
+    pub rope_size: usize,
+    pub value_size: usize,
+    pub scale: f32,
+    /// Whether rope pairs each even column with the next.
+    pub is_interleaved: bool,
+    pub selection: Selection,
+}
+
+/// Which of the positions that a row sees it attends to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Selection {
+    All,
+    Own(Indexer),
+    /// Those that the last layer with an indexer chose.
+    Earlier {
+        top_k: usize,
+    },
+}
+
+/// The lightning indexer of DeepSeek's sparse attention, which has a key of its own for each token.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Indexer {
+    pub heads: usize,
+    pub size: usize,
+    pub top_k: usize,
+    pub is_interleaved: bool,
+}
+
+impl LatentAttention {
+    /// Indices into [`ModelSpec::ropes`].
+    pub const QUERY_ROPE: usize = 0;
+    pub const KEY_ROPE: usize = 1;
+    pub const INDEX_ROPE: usize = 2;
+
+    /// The width of a latent with its rope key.
+    pub fn width(&self) -> usize {
+        self.rank + self.rope_size
+    }
+
+    pub fn query_size(&self) -> usize {
+        self.key_size + self.rope_size
+    }
+
+    pub fn indexer(&self) -> Option<Indexer> {
+        let Selection::Own(indexer) = self.selection else { return None };
+        Some(indexer)
+    }
+
+    pub fn top_k(&self) -> Option<usize> {
+        match self.selection {
+            Selection::All => None,
+            Selection::Own(Indexer { top_k, .. }) | Selection::Earlier { top_k } => Some(top_k),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Mlp {
     pub width: usize,
@@ -159,7 +228,7 @@ pub struct Mlp {
 
 #[derive(Clone, Copy, Debug)]
 pub enum MlpLayout {
-    /// The module that holds `gate_proj`, `up_proj` and `down_proj`.
+    /// The module that holds `up_proj`, `down_proj` and, if the activation is gated, `gate_proj`.
     Separate(&'static str),
     /// The names of a matrix that holds the gate and then the up projection, and of the down one.
     Fused { gate_up: &'static str, down: &'static str },
@@ -171,16 +240,18 @@ pub struct Moe {
     pub top_k: usize,
     pub width: usize,
     pub kind: MoeKind,
+    /// A factor on the experts' sum.
+    pub factor: f32,
+    pub groups: Option<ExpertGroups>,
+    /// The width that the residual is projected to before the experts and back from after them, if any.
+    pub latent: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum MoeKind {
     Softmax,
-    /// The router chooses by a sigmoid and a correction bias, and the experts' sum is multiplied by
-    /// `factor`.
-    Sigmoid {
-        factor: f32,
-    },
+    /// The router chooses by a sigmoid and a correction bias.
+    Sigmoid,
     /// A softmax router, with a scale for each expert and norms around the router, the experts and the MLP
     /// (Gemma 4).
     Normed,
@@ -201,10 +272,19 @@ impl Layer {
         Some(kv_source_layer)
     }
 
+    /// Whether the layer attends to the positions that an earlier one selected.
+    pub fn borrows_selection(&self) -> bool {
+        matches!(self.mixer, Mixer::Latent(LatentAttention { selection: Selection::Earlier { .. }, .. }))
+    }
+
     /// The pool that the layer reads, and what it adds to each of that pool's pages or slots.
     pub fn cost(&self) -> PoolCost {
         match &self.mixer {
-            Mixer::Delta(shape) => {
+            Mixer::Latent(attention) => {
+                let values = attention.width() + attention.indexer().map_or(0, |indexer| indexer.size);
+                PoolCost { kind: PoolKind::FullAttention, page_bytes: values * PAGE_TOKENS * STORED_BYTES }
+            }
+            Mixer::Recurrent(shape) => {
                 PoolCost { kind: PoolKind::Recurrent, page_bytes: shape.state_values() * size_of::<f32>() }
             }
             Mixer::Attention(SelfAttention { heads, window, .. }) => {
@@ -221,8 +301,18 @@ impl Layer {
     fn projected_width(&self) -> usize {
         match &self.mixer {
             Mixer::Attention(SelfAttention { heads, .. }) => heads.query_width() + 2 * heads.key_width(),
-            Mixer::Delta(shape) => shape.row_width(),
+            Mixer::Latent(attention) => {
+                let of_indexer = attention.indexer().map_or(0, |indexer| indexer.heads * indexer.size);
+                (attention.heads * attention.query_size().max(attention.value_size)).max(of_indexer)
+            }
+            Mixer::Recurrent(shape) => shape.row_width(),
         }
+    }
+
+    /// The values of a row's queries and outputs in the latents' space, and of its selection.
+    fn latent_values(&self) -> usize {
+        let Mixer::Latent(attention) = &self.mixer else { return 0 };
+        2 * (attention.heads * attention.width() + attention.top_k().unwrap_or(0))
     }
 
     fn mlp_width(&self) -> usize {
@@ -234,15 +324,26 @@ impl ModelSpec {
     pub(super) fn attentions_mut(&mut self) -> impl Iterator<Item = &mut SelfAttention> {
         self.layers.iter_mut().filter_map(|layer| match &mut layer.mixer {
             Mixer::Attention(attention) => Some(attention),
-            Mixer::Delta(_) => None,
+            Mixer::Latent(_) | Mixer::Recurrent(_) => None,
         })
     }
 
-    /// The layers at which a pipeline stage may begin. A KV cache stays on one device with all the layers
-    /// that read it.
+    /// The layers at which a pipeline stage may begin. A KV cache or a selection stays on one device with all the
+    /// layers that read it.
     pub fn cuts(&self) -> Vec<usize> {
-        (1..=self.layers.iter().filter_map(Layer::kv_source_layer).min().unwrap_or(self.layers.len() - 1))
-            .collect()
+        let last =
+            self.layers.iter().filter_map(Layer::kv_source_layer).min().unwrap_or(self.layers.len() - 1);
+        (1..=last).filter(|&index| !self.layers[index].borrows_selection()).collect()
+    }
+
+    /// The number of layers that the checkpoint counts before our layer `index`, which may be past the last.
+    pub fn stored_layers_before(&self, index: usize) -> usize {
+        let has_two = |layer: &&Layer| self.block == Block::BranchLayers && layer.mlp.is_some();
+        index + self.layers[..index].iter().filter(has_two).count()
+    }
+
+    pub fn stored_layers(&self) -> usize {
+        self.stored_layers_before(self.layers.len())
     }
 
     /// An upper estimate of the bytes that a row's activations take, without its logits.
@@ -252,7 +353,7 @@ impl ModelSpec {
             let widest = layer_inputs.max(layer.projected_width()).max(self.hidden);
             let experts = layer.experts.map_or(0, |moe| moe.top_k * (2 * moe.width + self.hidden));
             // The activation buffers are swapped with each other, so each grows to the widest.
-            (6 + self.ropes.len()) * widest + 2 * layer.mlp_width() + experts
+            (6 + self.ropes.len()) * widest + 2 * layer.mlp_width() + experts + layer.latent_values()
         };
         self.layers.iter().map(values).max().unwrap_or(0) * size_of::<f32>()
     }

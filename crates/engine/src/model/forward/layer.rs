@@ -3,11 +3,11 @@
 use std::mem::swap;
 
 use anyhow::Result;
-use ibb_kernels::{Activation, Backend, HeadTransform, Norm, ResidualAdd, Step};
+use ibb_kernels::{Backend, Norm, ResidualAdd, Step};
 
 use super::linear::{Linear, Projector};
-use crate::model::config::spec::{Block, ModelSpec, SelfAttention};
-use crate::model::weights::layers::{AttentionWeights, DeltaWeights, LayerWeights, MlpWeights, MoeWeights};
+use crate::model::config::spec::{Block, Layer, ModelSpec};
+use crate::model::weights::layers::{LayerWeights, MlpWeights, MoeWeights};
 
 /// The activations, which keep their allocations from step to step.
 pub struct Activations<B: Backend> {
@@ -19,9 +19,14 @@ pub struct Activations<B: Backend> {
     /// The output of a projection: queries, keys and values, or a gate, or a router's logits.
     pub projected: B::Rows,
     /// The input of a branch's last matmul.
-    inner: B::Operand,
+    pub inner: B::Operand,
     branch: B::Rows,
-    spare: B::Rows,
+    pub spare: B::Rows,
+    /// The output of a projection to a low rank, as the next matmul's input.
+    pub reduced: B::Operand,
+    pub latent_queries: B::Rows,
+    /// The positions that the last indexer chose for each row.
+    pub selection: B::Rows,
     pub logits: B::Rows,
     pub projector: Projector<B>,
 }
@@ -37,6 +42,9 @@ impl<B: Backend> Activations<B> {
             inner: backend.empty_operand()?,
             branch: backend.empty()?,
             spare: backend.empty()?,
+            reduced: backend.empty_operand()?,
+            latent_queries: backend.empty()?,
+            selection: backend.empty()?,
             logits: backend.empty()?,
             projector: Projector::new(backend)?,
         })
@@ -54,98 +62,31 @@ pub struct LayerForward<'a, B: Backend> {
 }
 
 impl<B: Backend> LayerForward<'_, B> {
-    /// Projects queries, keys and values, and applies rope. `store` is the layer's own KV cache, if it has
-    /// one, with its pool.
-    pub fn project_heads(
-        &mut self,
-        attention: &SelfAttention,
-        weights: &AttentionWeights<B>,
-        store: Option<(&mut B::Cache, usize)>,
-    ) -> Result<()> {
-        let Self { backend, step, activations, .. } = self;
-        activations.projector.linear(
-            *backend,
-            &activations.normed,
-            &weights.qkv,
-            &mut activations.projected,
-        )?;
-        if let Some(bias) = &weights.qkv_bias {
-            backend.add_bias(&mut activations.projected, bias)?;
-        }
-        let transform = HeadTransform {
-            heads: attention.heads,
-            query_norm: weights.query_norm.as_ref(),
-            key_norm: weights.key_norm.as_ref(),
-            value_norm: weights.value_norm.as_ref(),
-            cos_sin: attention.rope.map(|ropes| ropes.map(|rope| &activations.cos_sin[rope])),
-        };
-        backend.rope_and_store(
-            &mut activations.projected,
-            &transform,
-            store.map(|(cache, pool)| (cache, *step, pool)),
-        )
+    /// Multiplies the normed residual into the projected rows.
+    pub fn project(&mut self, weights: &Linear<B>) -> Result<()> {
+        let Activations { projector, normed, projected, .. } = &mut *self.activations;
+        projector.linear(self.backend, normed, weights, projected)
     }
 
-    /// Drops the rows that do not sample, between a layer's projection and its attention.
-    pub fn keep_sampled(&mut self, weights: &LayerWeights<B>) -> Result<()> {
+    /// Drops the rows that do not sample, between the two halves of a layer's mixer.
+    pub fn keep_sampled(&mut self, layer: &Layer, weights: &LayerWeights<B>) -> Result<()> {
         let Self { backend, model, step, activations } = self;
         let layer_inputs = model.per_layer_input.map(|_| &mut activations.layer_inputs);
+        let selection = layer.borrows_selection().then_some(&mut activations.selection);
         for rows in [&mut activations.residual, &mut activations.projected]
             .into_iter()
             .chain(&mut activations.cos_sin)
             .chain(layer_inputs)
+            .chain(selection)
         {
             backend.select(rows, step, &mut activations.spare)?;
             swap(rows, &mut activations.spare);
         }
-        // An output gate and a parallel MLP read the layer's input again.
-        if model.attention.gated || model.block == Block::Parallel {
+        // Only plain attention with an MLP after it does not read the layer's input again.
+        if layer.attention().is_none() || model.attention.gate.is_some() || model.block == Block::Parallel {
             backend.operand(&activations.residual, Some(&weights.before_mixer), &mut activations.normed)?;
         }
         Ok(())
-    }
-
-    /// `index` is that of the layer among the step's attentions.
-    pub fn attend(&mut self, weights: &AttentionWeights<B>, cache: &B::Cache, index: usize) -> Result<()> {
-        let Self { backend, step, activations, .. } = self;
-        backend.attend(
-            &activations.projected,
-            cache,
-            (step, index),
-            weights.sinks.as_ref(),
-            &mut activations.inner,
-        )?;
-        self.sigmoid_gate(weights.gate.as_ref())
-    }
-
-    pub fn gated_delta_net(&mut self, weights: &DeltaWeights<B>, states: &mut B::States) -> Result<()> {
-        let Self { backend, step, activations, .. } = self;
-        activations.projector.linear(
-            *backend,
-            &activations.normed,
-            &weights.projection,
-            &mut activations.projected,
-        )?;
-        backend.gated_delta_net(
-            &mut activations.projected,
-            &weights.rule,
-            states,
-            step,
-            &mut activations.spare,
-        )?;
-        backend.norm(&mut activations.spare, &weights.norm)?;
-        activations.projector.linear(
-            *backend,
-            &activations.normed,
-            &weights.gate,
-            &mut activations.projected,
-        )?;
-        backend.act_and_mul(
-            Activation::Silu,
-            &activations.projected,
-            (&activations.spare, 0),
-            &mut activations.inner,
-        )
     }
 
     /// Runs the rest of the model's layer `index`: the mixer's output projection, the MLP or MoE, and any
@@ -159,24 +100,22 @@ impl<B: Backend> LayerForward<'_, B> {
         if let Some(bias) = &weights.mixer_bias {
             self.backend.add_bias(&mut self.activations.residual, bias)?;
         }
+        let epilogue = (weights.scalar.unwrap_or(1.0), next_norm);
+        if weights.mlp.is_none() && weights.moe.is_none() {
+            return self.end_branch(&weights.mixer_out, weights.after_mixer.as_ref(), epilogue);
+        }
         match &weights.before_mlp {
             Some(norm) => {
                 self.end_branch(&weights.mixer_out, weights.after_mixer.as_ref(), (1.0, Some(norm)))?
             }
             None => self.matmul_add(&weights.mixer_out)?,
         }
-        let epilogue = (weights.scalar.unwrap_or(1.0), next_norm);
         let (Some(gate), Some(width)) = (&weights.input_gate, self.model.per_layer_input) else {
             return self.feed_forward(weights, epilogue);
         };
         self.feed_forward(weights, (1.0, None))?;
+        self.project(&gate.gate)?;
         let Self { backend, model, activations, .. } = self;
-        activations.projector.linear(
-            *backend,
-            &activations.normed,
-            &gate.gate,
-            &mut activations.projected,
-        )?;
         backend.act_and_mul(
             model.activation,
             &activations.projected,
@@ -186,11 +125,10 @@ impl<B: Backend> LayerForward<'_, B> {
         self.end_branch(&gate.projection, Some(&gate.norm), epilogue)
     }
 
-    fn sigmoid_gate(&mut self, gate: Option<&Linear<B>>) -> Result<()> {
+    pub fn sigmoid_gate(&mut self, gate: Option<&Linear<B>>) -> Result<()> {
         let Some(gate) = gate else { return Ok(()) };
-        let Self { backend, activations, .. } = self;
-        activations.projector.linear(*backend, &activations.normed, gate, &mut activations.projected)?;
-        backend.sigmoid_gate(&mut activations.inner, &activations.projected)
+        self.project(gate)?;
+        self.backend.sigmoid_gate(&mut self.activations.inner, &self.activations.projected)
     }
 
     fn feed_forward(&mut self, weights: &LayerWeights<B>, epilogue: Epilogue<B>) -> Result<()> {
@@ -215,45 +153,33 @@ impl<B: Backend> LayerForward<'_, B> {
 
     /// Sets the branch to the experts' sum, plus the down projection of the shared expert if there is one.
     fn moe_forward(&mut self, moe: &MoeWeights<B>, down: Option<&Linear<B>>) -> Result<()> {
-        let Self { backend, activations, .. } = self;
-        let (Some(norms), Some(down)) = (&moe.norms, down) else {
-            activations.projector.linear(
-                *backend,
-                &activations.normed,
-                &moe.router,
-                &mut activations.projected,
-            )?;
-            if let Some(bias) = &moe.router_bias {
-                backend.add_bias(&mut activations.projected, bias)?;
-            }
-            backend.experts(
-                &activations.normed,
-                &activations.projected,
-                &moe.experts,
-                &mut activations.branch,
-            )?;
-            return down.map_or(Ok(()), |down| {
-                activations.projector.linear_add(
-                    *backend,
-                    &activations.inner,
-                    down,
-                    1.0,
-                    &mut activations.branch,
-                )
-            });
-        };
-        activations.projector.linear(*backend, &activations.inner, down, &mut activations.branch)?;
-        backend.operand(&activations.residual, Some(&norms.before_router), &mut activations.normed)?;
-        activations.projector.linear(
-            *backend,
-            &activations.normed,
-            &moe.router,
-            &mut activations.projected,
-        )?;
-        backend.operand(&activations.residual, Some(&norms.before_experts), &mut activations.normed)?;
-        backend.experts(&activations.normed, &activations.projected, &moe.experts, &mut activations.spare)?;
-        backend.norm(&mut activations.branch, &norms.after_dense)?;
-        backend.add(&mut activations.branch, 1.0, &activations.spare, Some(&norms.after_experts))
+        let backend = self.backend;
+        let Activations {
+            residual, normed, projected: router, inner, branch, spare, reduced, projector, ..
+        } = &mut *self.activations;
+        if let (Some(norms), Some(down)) = (&moe.norms, down) {
+            projector.linear(backend, inner, down, branch)?;
+            backend.operand(residual, Some(&norms.before_router), normed)?;
+            projector.linear(backend, normed, &moe.router, router)?;
+            backend.operand(residual, Some(&norms.before_experts), normed)?;
+            backend.experts(normed, router, &moe.experts, spare)?;
+            backend.norm(branch, &norms.after_dense)?;
+            return backend.add(branch, 1.0, spare, Some(&norms.after_experts));
+        }
+        projector.linear(backend, normed, &moe.router, router)?;
+        if let Some(bias) = &moe.router_bias {
+            backend.add_bias(router, bias)?;
+        }
+        if let Some([to_latent, from_latent]) = &moe.latent {
+            projector.linear(backend, normed, to_latent, spare)?;
+            backend.operand(spare, None, reduced)?;
+            backend.experts(reduced, router, &moe.experts, spare)?;
+            backend.operand(spare, None, reduced)?;
+            projector.linear(backend, reduced, from_latent, branch)?;
+        } else {
+            backend.experts(normed, router, &moe.experts, branch)?;
+        }
+        down.map_or(Ok(()), |down| projector.linear_add(backend, inner, down, 1.0, branch))
     }
 
     fn matmul_add(&mut self, last: &Linear<B>) -> Result<()> {

@@ -14,6 +14,8 @@ pub enum GatedLinear<B: Backend> {
     Fused(B::GatedMatrix),
     /// The gate and the up projection.
     Apart([Linear<B>; 2]),
+    /// An up projection that is its own gate.
+    Ungated(Linear<B>),
 }
 
 /// The buffers of the projections that take several matmuls.
@@ -69,13 +71,14 @@ impl<B: Backend> Projector<B> {
     ) -> Result<()> {
         let halves = match weights {
             GatedLinear::Fused(matrix) => return backend.linear_gated(x, matrix, activation, out),
-            GatedLinear::Apart(halves) => halves,
+            GatedLinear::Apart(halves) => halves.as_slice(),
+            GatedLinear::Ungated(up) => std::slice::from_ref(up),
         };
         for (weights, out) in halves.iter().zip(&mut self.halves) {
             backend.linear_stacked(x, &weights.parts, out)?;
             weights.add_update(backend, x, (&mut self.reduced, &mut self.reduced_operand), 1.0, out)?;
         }
-        backend.act_and_mul(activation, &self.halves[0], (&self.halves[1], 0), out)
+        backend.act_and_mul(activation, &self.halves[0], (&self.halves[halves.len() - 1], 0), out)
     }
 }
 

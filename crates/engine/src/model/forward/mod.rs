@@ -3,5 +3,6 @@
 pub mod decoder;
 mod layer;
 pub mod linear;
+mod mixers;
 pub mod pipeline;
 mod stage;

@@ -4,14 +4,15 @@ use std::f32::consts::FRAC_1_SQRT_2;
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use candle_core::{DType, Device, Tensor};
-use ibb_kernels::{Attention, Backend, Batch, Rope, Row, SampleRequest, SampledToken, Step};
+use ibb_kernels::{Attention, Backend, Batch, Heads, Rope, Row, SampleRequest, SampledToken, Step};
 
 use super::layer::{Activations, LayerForward};
+use super::mixers::LayerState;
 use crate::kv_cache::budget::PoolSize;
 use crate::model::config::spec::{self, EmbeddingScale, Layer, Mixer, ModelSpec};
-use crate::model::weights::layers::{MixerWeights, Weights};
+use crate::model::weights::layers::Weights;
 use crate::model::weights::stored_model::StoredModel;
 
 /// The parts of a stage that no step changes. Layers are numbered from the stage's first.
@@ -25,16 +26,14 @@ pub struct Stage<B: Backend> {
     layer_input_scale: f32,
     /// For each layer, the index of its pool.
     pool_of: Vec<usize>,
-    /// The model's last layer that stores keys, if it is here. From its attention on, nothing needs
+    /// The model's last layer that has a state of its own, if it is here. Once that is updated, nothing needs
     /// the rows that do not sample.
     last_kv_layer: Option<usize>,
 }
 
 /// One decoder's KV caches and recurrent states on a stage.
 pub struct StageCache<B: Backend> {
-    /// Each layer's own KV cache, if it has one.
-    caches: Vec<Option<B::Cache>>,
-    states: Vec<Option<B::States>>,
+    states: Vec<LayerState<B>>,
     plan: B::Plan,
     sampled_rows: Vec<Row>,
 }
@@ -122,19 +121,13 @@ impl<B: Backend> Stage<B> {
     }
 
     pub fn state(&self, pools: &[PoolSize]) -> Result<StageCache<B>> {
-        let (mut caches, mut states) = (Vec::new(), Vec::new());
-        for (layer, &pool) in self.layers().iter().zip(&self.pool_of) {
-            let (cache, slots) = match &layer.mixer {
-                Mixer::Attention(_) if layer.kv_source_layer().is_some() => (None, None),
-                Mixer::Attention(attention) => {
-                    (Some(self.backend.cache(attention.heads, pools[pool].pages)?), None)
-                }
-                Mixer::Delta(shape) => (None, Some(self.backend.states(*shape, pools[pool].pages)?)),
-            };
-            caches.push(cache);
-            states.push(slots);
-        }
-        Ok(StageCache { caches, states, plan: B::Plan::default(), sampled_rows: Vec::new() })
+        let layers = self.layers().iter().zip(&self.pool_of);
+        let states = layers.map(|(layer, &pool)| LayerState::new(&*self.backend, &layer.mixer, pools[pool]));
+        Ok(StageCache {
+            states: states.collect::<Result<_>>()?,
+            plan: B::Plan::default(),
+            sampled_rows: Vec::new(),
+        })
     }
 
     /// Frees the activations, which have grown to the largest step so far.
@@ -158,7 +151,7 @@ impl<B: Backend> Stage<B> {
         activations: &mut Activations<B>,
     ) -> Result<()> {
         let backend = &*self.backend;
-        let StageCache { caches, states, plan, sampled_rows } = state;
+        let StageCache { states, plan, sampled_rows } = state;
         sampled_rows.clear();
         sampled_rows.extend(batch.sampled.iter().map(|&row| batch.rows[row as usize]));
         let attentions = self.attentions(batch, sampled_rows);
@@ -170,34 +163,17 @@ impl<B: Backend> Stage<B> {
         let mut layer_forward = LayerForward { backend, model: &self.spec, step, activations };
         let mut attended = 0;
         for (index, (layer, weights)) in self.layers().iter().zip(layers).enumerate() {
-            match (layer.attention(), &weights.mixer, &mut states[index]) {
-                (Some(attention), MixerWeights::Attention(heads), _) => {
-                    layer_forward.project_heads(
-                        attention,
-                        heads,
-                        caches[index].as_mut().map(|cache| (cache, self.pool_of[index])),
-                    )?;
-                    if Some(index) == self.last_kv_layer && batch.sampled.len() < batch.rows.len() {
-                        if batch.sampled.is_empty() {
-                            return Ok(());
-                        }
-                        layer_forward.keep_sampled(weights)?;
-                    }
-                    let cache = &caches[layer
-                        .kv_source_layer()
-                        .map_or(index, |kv_source_layer| kv_source_layer - self.layers.start)];
-                    layer_forward.attend(
-                        heads,
-                        cache.as_ref().context("a layer has no cache to read")?,
-                        attended,
-                    )?;
-                    attended += 1;
+            let mixer = (&layer.mixer, &weights.mixer);
+            layer_forward.update_state(mixer, &mut states[index], self.pool_of[index])?;
+            if Some(index) == self.last_kv_layer && batch.sampled.len() < batch.rows.len() {
+                if batch.sampled.is_empty() {
+                    return Ok(());
                 }
-                (_, MixerWeights::Delta(delta), Some(states)) => {
-                    layer_forward.gated_delta_net(delta, states)?
-                }
-                _ => bail!("a layer's weights are not of its kind"),
+                layer_forward.keep_sampled(layer, weights)?;
             }
+            let source = layer.kv_source_layer().map_or(index, |source| source - self.layers.start);
+            layer_forward.mix(mixer, &states[source], attended)?;
+            attended += usize::from(!matches!(layer.mixer, Mixer::Recurrent(_)));
             let next_norm =
                 layers.get(index + 1).map(|next| &next.before_mixer).or(self.weights.final_norm.as_ref());
             layer_forward.finish_layer(self.layers.start + index, weights, next_norm)?;
@@ -232,20 +208,31 @@ impl<B: Backend> Stage<B> {
     }
 
     fn attentions<'a>(&self, batch: &'a Batch, sampled_rows: &'a [Row]) -> Vec<Attention<'a>> {
-        let layers =
-            self.layers().iter().enumerate().filter_map(|(index, layer)| Some((index, layer.attention()?)));
         let is_sampled_only = |index: usize| {
             self.last_kv_layer.is_some_and(|last| index >= last) && sampled_rows.len() < batch.rows.len()
         };
-        layers
-            .map(|(index, layer)| Attention {
-                heads: layer.heads,
-                scale: layer.scale,
-                window: layer.window,
-                rows: if is_sampled_only(index) { sampled_rows } else { &batch.rows },
+        let of_layer = |(index, layer): (usize, &Layer)| {
+            let (heads, scale, window, latent_rank) = match &layer.mixer {
+                Mixer::Attention(own) => (own.heads, own.scale, own.window, None),
+                Mixer::Latent(own) => (
+                    Heads { query: own.heads, key_value: 1, size: own.width() },
+                    own.scale,
+                    None,
+                    Some(own.rank),
+                ),
+                Mixer::Recurrent(_) => return None,
+            };
+            let rows = if is_sampled_only(index) { sampled_rows } else { &batch.rows };
+            Some(Attention {
+                heads,
+                scale,
+                window,
+                latent_rank,
+                rows,
                 tables: &batch.pools[self.pool_of[index]].tables,
             })
-            .collect()
+        };
+        self.layers().iter().enumerate().filter_map(of_layer).collect()
     }
 
     fn embed_or_receive(
@@ -258,6 +245,9 @@ impl<B: Backend> Stage<B> {
         if self.is_first() {
             let embedding = self.weights.embedding.as_ref().context("the stage has no embedding")?;
             backend.embed(embedding, step, self.embedding_scale, &mut activations.residual)?;
+            if let Some(norm) = &self.weights.embedding_norm {
+                backend.norm(&mut activations.residual, norm)?;
+            }
         } else {
             backend.receive(&mut input.residual, &mut activations.residual)?;
             if self.spec.per_layer_input.is_some() {

@@ -14,6 +14,38 @@ fn edited(name: &str, changes: Value) -> Value {
     config
 }
 
+fn edited_text(name: &str, changes: Value) -> Value {
+    crate::model::config::reader::Config(&changes)
+        .with_defaults(tiny_files(name).config["text_config"].take())
+}
+
+#[test]
+fn every_spelling_of_shared_indexers_gives_the_same_layers() {
+    let shared = |mut changes: Value| {
+        // Unless it is given, the fixture's own list is removed.
+        changes["indexer_types"] = changes["indexer_types"].take();
+        let layers = families::describe(&edited("glm5", changes)).unwrap().layers;
+        Vec::from_iter(layers.iter().map(|layer| layer.borrows_selection()))
+    };
+    for changes in [
+        json!({"indexer_types": ["full", "shared", "full", "shared"]}),
+        json!({"index_topk_pattern": "FSFS"}),
+        json!({"index_topk_freq": 2, "index_skip_topk_offset": 1}),
+    ] {
+        assert_eq!(shared(changes), [false, true, false, true]);
+    }
+    assert_eq!(shared(json!({})), [false; 4]);
+}
+
+#[test]
+fn a_latent_layer_caches_its_latent_and_rope_key_alone() {
+    let bytes =
+        |name: &str| model::cost_from_config(&tiny_files(name), None).unwrap().cache_bytes_per_token();
+    assert_eq!(bytes("deepseek3"), 2 * (32 + 16) * 2);
+    // Two of its four layers also keep an indexer's key.
+    assert_eq!(bytes("glm5"), (4 * (32 + 16) + 2 * 32) * 2);
+}
+
 #[test]
 fn both_spellings_of_rope_give_the_same_frequencies() {
     let newer = tiny_files("llama").config;
@@ -40,7 +72,22 @@ fn what_is_not_implemented_or_does_not_fit_is_refused_by_name() {
         ("llama", json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
         ("llama", json!({"quantization_config": {"quant_method": "bitsandbytes"}}), "bitsandbytes"),
         ("qwen3-moe", json!({"norm_topk_prob": false}), "norm_topk_prob"),
-        ("glm4-moe", json!({"n_group": 2}), "n_group"),
+        ("glm4-moe", json!({"n_group": 4}), "n_group"),
+        ("mistral4", json!({"text_config": edited_text("mistral4", json!({"n_group": 2}))}), "n_group"),
+        ("deepseek3", json!({"scoring_func": "softmax"}), "scoring_func"),
+        ("deepseek3", json!({"moe_layer_freq": 2}), "moe_layer_freq"),
+        ("deepseek3", json!({"q_lora_rank": null}), "no tensor model.layers.0.self_attn.q_proj.weight"),
+        ("deepseek32", json!({"index_head_dim": 8}), "cannot hold"),
+        ("glm5", json!({"indexer_types": ["shared", "full", "full", "full"]}), "no indexer"),
+        ("glm5", json!({"indexer_rope_interleave": false}), "indexer_rope_interleave"),
+        ("nemotron", json!({"hybrid_override_pattern": "MEE*-ME"}), "follows no mixer"),
+        ("nemotron", json!({"hybrid_override_pattern": "MEM*-"}), "the weights have 7 layers"),
+        ("nemotron", json!({"time_step_limit": [0.0, 0.1]}), "time_step_limit"),
+        ("granite-h", json!({"mamba_d_conv": 3}), "mamba_d_conv"),
+        ("minimax", json!({"qk_norm_type": "per_head"}), "qk_norm_type"),
+        ("llama", json!({"model_type": "deepseek_v4"}), "`deepseek_v4` is not supported"),
+        ("llama", json!({"model_type": "glm5_next"}), "`glm5_next` is not supported"),
+        ("llama", json!({"model_type": "minimax_m3_vl"}), "`minimax_m3_vl` is not supported"),
         ("sarvam", json!({"score_function": "softmax"}), "score_function"),
         ("gpt-oss", json!({"swiglu_limit": 5}), "swiglu_limit"),
         ("llama", json!({"hidden_act": "relu"}), "relu"),
@@ -48,8 +95,13 @@ fn what_is_not_implemented_or_does_not_fit_is_refused_by_name() {
         ("llama", json!({"hidden_size": "wide"}), "hidden_size"),
         ("llama", json!({"intermediate_size": 44}), "mlp.gate_proj.weight has shape [40, 48]"),
         ("smollm3", json!({"tie_word_embeddings": false}), "no tensor lm_head.weight"),
-        ("granite", json!({"layer_types": ["mamba", "attention"]}), "mamba"),
-        ("granite", json!({"num_local_experts": 4}), "num_local_experts"),
+        ("granite", json!({"layer_types": ["mamba", "attention"]}), "no tensor model.layers.0.mamba"),
+        ("granite3", json!({"layer_types": ["mamba", "attention"]}), "mamba"),
+        (
+            "granite",
+            json!({"num_local_experts": 4, "num_experts_per_tok": 2}),
+            "no tensor model.layers.0.block_sparse_moe",
+        ),
         ("gemma4-shared", json!({"num_kv_shared_layers": 5}), "num_kv_shared_layers"),
     ] {
         let weights = tiny_files(name).weights().unwrap();

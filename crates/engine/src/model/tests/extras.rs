@@ -181,5 +181,5 @@ fn released_configs_are_read_and_refused_only_for_their_architecture() {
             Err(error) => assert!(error.contains("is not supported"), "{error}"),
         }
     }
-    assert!(accepted > 30, "{accepted}");
+    assert!(accepted >= 90, "{accepted}");
 }

@@ -54,6 +54,17 @@ fn tiny_models_agree_on_every_backend() {
 }
 
 #[test]
+fn the_indexer_drops_tokens_that_would_change_the_logits() {
+    for name in ["deepseek32", "glm5"] {
+        let (mut files, expected) = (tiny_files(name), tiny(name).1);
+        assert!(3 * files.config["index_topk"].as_u64().unwrap() < expected.tokens.len() as u64);
+        files.config["index_topk"] = expected.tokens.len().into();
+        let errors = expected.errors(Portable::new(Device::Cpu), &model::open(&files, None, None).unwrap());
+        assert!(errors[0] > 0.12, "{name} is within {errors:?} with dense attention");
+    }
+}
+
+#[test]
 #[cfg(feature = "cuda")]
 #[ignore = "needs a GPU, or the stand-in of scripts/cuda-test.sh"]
 fn tiny_models_agree_on_every_cuda_route() {
@@ -64,7 +75,9 @@ fn tiny_models_agree_on_every_cuda_route() {
         // These models use every operation between them.
         let takes_all =
             ["gemma4-shared", "gemma4-experts", "gpt-oss", "qwen35-moe", "cohere2", "ministral3", "glm4-moe"]
-                .contains(&name.as_str());
+                .iter()
+                .chain(&["deepseek32", "nemotron-latent"])
+                .any(|listed| listed == name);
         for (rank, exact) in [(0, false), (0, true), (1, false), (2, false), (3, false)]
             .into_iter()
             .take(if takes_all { 5 } else { 1 })

@@ -10,15 +10,24 @@ use crate::model::Pipeline;
 
 /// Between them, the models hand over per-layer inputs, and use each handoff twice in a step.
 fn assert_splits_change_nothing<B: Backend>(backend: impl Fn() -> B) {
-    for (name, stages) in
-        [("gemma4-shared", &[0..1, 1..2, 2..6][..]), ("qwen3-moe", &[0..1, 1..2, 2..3, 3..4])]
-    {
+    for (name, stages) in [
+        ("gemma4-shared", &[0..1, 1..2, 2..6][..]),
+        ("qwen3-moe", &[0..1, 1..2, 2..3, 3..4]),
+        ("glm5", &[0..2, 2..4]),
+    ] {
         let (model, expected) = tiny(name);
+        assert!(stages[1..].iter().all(|stage| model.spec.cuts().contains(&stage.start)));
         let backends: Vec<_> = stages.iter().map(|_| Arc::new(backend())).collect();
         let pipeline = Pipeline::load(&backends, stages, &model).unwrap();
         let split = pipeline_logits(&pipeline, &model, &expected.tokens, 4);
         assert!(split == logits(backend(), &model, &expected.tokens, 4), "{name} differs");
     }
+}
+
+#[test]
+fn a_selection_stays_on_one_stage_with_the_layers_that_share_it() {
+    assert_eq!(tiny("glm5").0.spec.cuts(), [2]);
+    assert_eq!(tiny("deepseek32").0.spec.cuts(), [1]);
 }
 
 #[test]

@@ -51,7 +51,7 @@ fn assert_pressure_changes_nothing(name: &str, model: &StoredModel, reply_tokens
 
 #[test]
 fn tiny_models_repeat_under_eviction_and_preemption() {
-    for name in ["gemma4-shared", "gemma4-experts", "gpt-oss", "granite"] {
+    for name in ["gemma4-shared", "gemma4-experts", "gpt-oss", "granite", "glm5"] {
         assert_pressure_changes_nothing(name, &tiny(name).0, 400);
     }
 }

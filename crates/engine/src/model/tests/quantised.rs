@@ -41,6 +41,18 @@ fn quantised_tiny_models_shrink_and_stay_close() {
 }
 
 #[test]
+fn latent_and_mamba_layers_take_narrow_weights() {
+    for name in ["kimi", "granite-h", "nemotron-latent"] {
+        let quantised = model::open(&tiny_files(name), None, Some(Quantisation::Q8_0)).unwrap();
+        assert_eq!(quantised.narrow_format(), Some("q8_0"));
+        let (stored, expected) = tiny(name);
+        let stored = logits(Portable::new(Device::Cpu), &stored, &expected.tokens, 8);
+        let found = divergence(&stored, &logits(cpu(), &quantised, &expected.tokens, 8));
+        assert!((1e-7..0.02).contains(&found), "{name} diverges by {found}");
+    }
+}
+
+#[test]
 #[ignore = "downloads a model"]
 fn a_quantised_real_model_stays_close() {
     let files = super::downloaded("ibm-granite/granite-4.0-350m");

@@ -70,6 +70,11 @@ impl Tensors for CheckpointTensors {
         code_names(&self.full_name(name)).iter().any(|name| self.files.shape(name).is_some())
     }
 
+    fn is_transposed_stack(&self, name: &str, [outputs, inputs]: [usize; 2]) -> bool {
+        let stored = self.files.shape(&self.full_name(name));
+        outputs != inputs && stored.is_some_and(|stored| stored.get(1..) == Some(&[inputs, outputs]))
+    }
+
     fn check(&self, name: &str, expected: &[usize]) -> Result<()> {
         let name = self.full_name(name);
         self.files.dtype(&name)?;

@@ -1,13 +1,13 @@
 //! A decoder's weights, in whatever types a `WeightSource` yields.
 
 pub trait WeightTypes {
-    /// A matrix whose rows may be looked up.
+    /// A matrix in one piece, whose rows may be looked up or multiplied by head.
     type Table;
     type Matrix;
     type GatedMatrix;
     type Vector;
     type Norm;
-    type Delta;
+    type Recurrence;
     type Experts;
 }
 
@@ -15,6 +15,7 @@ pub trait WeightTypes {
 /// end it.
 pub struct Weights<P: WeightTypes> {
     pub embedding: Option<P::Table>,
+    pub embedding_norm: Option<P::Norm>,
     pub layer_inputs: Option<LayerInputs<P>>,
     pub final_norm: Option<P::Norm>,
     /// The LM head. The last stage has none if it also holds the embedding and that serves as the head.
@@ -36,7 +37,7 @@ pub struct LayerWeights<P: WeightTypes> {
     /// The output projection's bias, already multiplied by the branch's scale.
     pub mixer_bias: Option<P::Vector>,
     pub after_mixer: Option<P::Norm>,
-    /// The norm before the MLP. A parallel block has none.
+    /// The norm before the MLP. A parallel block has none, and nor has a layer without an MLP.
     pub before_mlp: Option<P::Norm>,
     pub mlp: Option<MlpWeights<P>>,
     pub moe: Option<MoeWeights<P>>,
@@ -47,7 +48,8 @@ pub struct LayerWeights<P: WeightTypes> {
 
 pub enum MixerWeights<P: WeightTypes> {
     Attention(AttentionWeights<P>),
-    Delta(DeltaWeights<P>),
+    Latent(LatentWeights<P>),
+    Recurrent(RecurrentWeights<P>),
 }
 
 pub struct AttentionWeights<P: WeightTypes> {
@@ -55,14 +57,37 @@ pub struct AttentionWeights<P: WeightTypes> {
     pub qkv_bias: Option<P::Vector>,
     pub query_norm: Option<P::Norm>,
     pub key_norm: Option<P::Norm>,
+    /// The norms over all query heads and over all key heads.
+    pub whole_norms: Option<[P::Norm; 2]>,
     pub value_norm: Option<P::Norm>,
     pub sinks: Option<P::Vector>,
     pub gate: Option<P::Matrix>,
 }
 
-pub struct DeltaWeights<P: WeightTypes> {
+pub struct LatentWeights<P: WeightTypes> {
+    /// The projection to the latent and its rope key.
+    pub latents: P::Matrix,
+    pub latent_norm: P::Norm,
+    /// The first half of a low-rank projection to the queries, and the norm after it.
+    pub query_reduction: Option<(P::Matrix, P::Norm)>,
+    pub queries: P::Matrix,
+    /// By head, these take a query into the latents' space, and attention's output from there to a value.
+    pub to_latents: P::Table,
+    pub to_values: P::Table,
+    pub indexer: Option<IndexerWeights<P>>,
+}
+
+pub struct IndexerWeights<P: WeightTypes> {
+    pub queries: P::Matrix,
+    pub keys: P::Matrix,
+    pub key_norm: P::Norm,
+    pub key_bias: P::Vector,
+    pub head_weights: P::Matrix,
+}
+
+pub struct RecurrentWeights<P: WeightTypes> {
     pub projection: P::Matrix,
-    pub rule: P::Delta,
+    pub recurrence: P::Recurrence,
     pub norm: P::Norm,
     pub gate: P::Matrix,
 }
@@ -77,6 +102,8 @@ pub struct MoeWeights<P: WeightTypes> {
     pub router: P::Matrix,
     pub router_bias: Option<P::Vector>,
     pub experts: P::Experts,
+    /// The projections to the width that the experts work in, and back.
+    pub latent: Option<[P::Matrix; 2]>,
     pub norms: Option<MoeNorms<P>>,
 }
 

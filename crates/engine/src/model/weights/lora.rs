@@ -39,7 +39,8 @@ const NOT_IMPLEMENTED: [&str; 10] = [
 const HARMLESS_INITS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
 /// The prefixes under which `transformers` nests a decoder in memory. They may differ from its
 /// checkpoint's.
-const PREFIXES: [&str; 4] = ["model.language_model.", "language_model.model.", "language_model.", "model."];
+const PREFIXES: [&str; 5] =
+    ["model.language_model.", "language_model.model.", "language_model.", "model.", "backbone."];
 
 /// Marks of the copies that PEFT saves beside a replaced embedding. The tensor under the plain name is the
 /// one used.
@@ -243,6 +244,10 @@ impl Adapted {
 impl Tensors for Adapted {
     fn has(&self, name: &str) -> bool {
         self.base.has(self.in_base(name))
+    }
+
+    fn is_transposed_stack(&self, name: &str, shape: [usize; 2]) -> bool {
+        self.base.is_transposed_stack(name, shape)
     }
 
     fn check(&self, name: &str, shape: &[usize]) -> Result<()> {

@@ -14,7 +14,7 @@ use crate::model::config::scheme::{EVERY_MATRIX, Rule, Scheme};
 
 const NOT_HERE: &str = "the weights are only predicted";
 /// The prefixes under which checkpoints nest the decoder.
-const PREFIXES: [&str; 3] = ["model.", "model.language_model.", "language_model.model."];
+const PREFIXES: [&str; 4] = ["model.", "backbone.", "model.language_model.", "language_model.model."];
 
 /// A name, which stands for the modules within it too, or a glob or a regular expression of names.
 enum Pattern {
@@ -63,7 +63,9 @@ impl PredictedTensors {
     fn rule_of(&self, name: &str) -> Option<usize> {
         // Tools name the matrices of a stack as they would those of its first expert.
         let module = name.trim_end_matches(".weight").replace("experts.gate_up_proj", "experts.0.gate_proj");
+        let module = module.replace("experts.up_proj", "experts.0.up_proj");
         let module = module.replace("experts.down_proj", "experts.0.down_proj");
+        let module = module.replace("shared_experts.0.", "shared_experts.");
         let modules = match name {
             HEAD => vec![module],
             _ => PREFIXES.map(|prefix| format!("{prefix}{module}")).into(),

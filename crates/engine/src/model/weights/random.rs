@@ -125,7 +125,9 @@ impl RandomTensors {
                 (0.0, 0.1)
             }
             1 => (1.0, 0.1),
-            _ if is_of(["q_proj", "k_proj"]) => (0.0, (SCORE_SPREAD / width).sqrt()),
+            _ if is_of(["q_proj", "k_proj"]) || name.contains("q_b_proj") => {
+                (0.0, (SCORE_SPREAD / width).sqrt())
+            }
             _ => (0.0, width.sqrt().recip()),
         };
         let draw = || {

@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use ibb_kernels::{DeltaNetShape, Layout};
+use ibb_kernels::{Layout, RecurrentShape};
 use indexmap::{IndexMap, IndexSet};
 
 use super::layers::{WeightTypes, Weights};
-use super::loader::{MatrixInput, MoeVectors, WeightSource};
+use super::loader::{MatrixInput, MoeVectors, NormSettings, RecurrentVectors, WeightSource};
 use super::stored_matrix::StoredMatrix;
 use super::tensors::{ExpertTensors, HEAD, RowSlice, Tensors};
 use crate::model::config::spec::ModelSpec;
@@ -26,7 +26,7 @@ impl WeightTypes for NoWeights {
     type GatedMatrix = ();
     type Vector = ();
     type Norm = ();
-    type Delta = ();
+    type Recurrence = ();
     type Experts = ();
 }
 
@@ -148,6 +148,18 @@ impl WeightSource<NoWeights> for WeightStats<'_> {
         Ok(())
     }
 
+    fn derived_matrix(
+        &mut self,
+        (part, inputs): (&RowSlice, usize),
+        shape: [usize; 2],
+        _: &dyn Fn(&[f32]) -> Vec<f32>,
+    ) -> Result<()> {
+        RowSlice::stack(std::slice::from_ref(part), (inputs, None), self.tensors)?;
+        let tally = self.count(PLAIN_FORMAT, Tally::plain(shape.iter().product()));
+        self.dense.add(tally);
+        Ok(())
+    }
+
     fn gated_matrix(&mut self, parts: &[RowSlice], matrix_input: MatrixInput) -> Result<()> {
         self.matrix(parts, matrix_input)
     }
@@ -156,11 +168,11 @@ impl WeightSource<NoWeights> for WeightStats<'_> {
         Ok(())
     }
 
-    fn norm(&mut self, _: &[f32], _: bool) -> Result<()> {
+    fn norm(&mut self, _: &[f32], _: NormSettings) -> Result<()> {
         Ok(())
     }
 
-    fn delta(&mut self, _: DeltaNetShape, _: [&[f32]; 3]) -> Result<()> {
+    fn recurrence(&mut self, _: RecurrentShape, _: RecurrentVectors) -> Result<()> {
         Ok(())
     }
 

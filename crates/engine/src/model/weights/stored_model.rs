@@ -8,12 +8,12 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use ibb_files::gguf::Gguf;
 use ibb_files::hashed::HashedFiles;
-use ibb_kernels::{Backend, DeltaNetShape, Experts, GatedDeltaNet, HostWeights, Norm};
+use ibb_kernels::{Backend, Experts, HostWeights, Norm, Recurrence, RecurrentShape};
 
 use super::checkpoint::CheckpointTensors;
 use super::gguf::{GgufTensors, check_lengths};
 use super::layers::{WeightTypes, Weights};
-use super::loader::{MatrixInput, MoeVectors, WeightSource};
+use super::loader::{MatrixInput, MoeVectors, NormSettings, RecurrentVectors, WeightSource};
 use super::lora::Adapter;
 use super::predicted::PredictedTensors;
 use super::stats::{PLAIN_FORMAT, Tally, WeightStats};
@@ -133,7 +133,7 @@ impl<B: Backend> WeightTypes for B {
     type GatedMatrix = GatedLinear<B>;
     type Vector = B::Vector;
     type Norm = Norm<B>;
-    type Delta = GatedDeltaNet<B>;
+    type Recurrence = Recurrence<B>;
     type Experts = B::Moe;
 }
 
@@ -167,7 +167,22 @@ impl<B: Backend> WeightSource<B> for BackendSource<'_, B> {
         self.linear(&matrix, &matrix.open()?)
     }
 
+    fn derived_matrix(
+        &mut self,
+        (part, inputs): (&RowSlice, usize),
+        shape: [usize; 2],
+        derive: &dyn Fn(&[f32]) -> Vec<f32>,
+    ) -> Result<B::Matrix> {
+        let stored = RowSlice::stack(std::slice::from_ref(part), (inputs, None), self.tensors)?;
+        let mut values = vec![0.0; stored.rows() * inputs];
+        stored.open_floats()?.read_f32(0, &mut values)?;
+        self.backend.matrix(&Tensor::from_vec(derive(&values), &shape, &Device::Cpu)?)
+    }
+
     fn gated_matrix(&mut self, parts: &[RowSlice], matrix_input: MatrixInput) -> Result<GatedLinear<B>> {
+        if !self.model.activation.is_gated() {
+            return self.matrix(parts, matrix_input).map(GatedLinear::Ungated);
+        }
         let matrix = RowSlice::stack(parts, matrix_input, self.tensors)?;
         if matrix.is_plain()
             && let [both] = matrix.open()?.as_slice()
@@ -186,18 +201,23 @@ impl<B: Backend> WeightSource<B> for BackendSource<'_, B> {
         self.backend.vector(&Tensor::new(values, &Device::Cpu)?)
     }
 
-    fn norm(&mut self, weight: &[f32], subtract_mean: bool) -> Result<Norm<B>> {
-        Ok(Norm {
-            weight: self.vector(weight)?,
-            width: weight.len(),
-            epsilon: self.model.norm_epsilon,
-            subtract_mean,
-        })
+    fn norm(
+        &mut self,
+        weight: &[f32],
+        NormSettings { width, epsilon, subtract_mean }: NormSettings,
+    ) -> Result<Norm<B>> {
+        Ok(Norm { weight: self.vector(weight)?, width, epsilon, subtract_mean })
     }
 
-    fn delta(&mut self, shape: DeltaNetShape, vectors: [&[f32]; 3]) -> Result<GatedDeltaNet<B>> {
-        let [conv_weights, rates, biases] = vectors.map(|values| self.vector(values));
-        Ok(GatedDeltaNet { shape, conv_weights: conv_weights?, decay_rates: rates?, decay_biases: biases? })
+    fn recurrence(&mut self, shape: RecurrentShape, vectors: RecurrentVectors) -> Result<Recurrence<B>> {
+        Ok(Recurrence {
+            shape,
+            conv_weights: self.vector(&vectors.conv_weights)?,
+            conv_biases: self.vector(&vectors.conv_biases)?,
+            decay_rates: self.vector(&vectors.decay_rates)?,
+            decay_biases: self.vector(&vectors.decay_biases)?,
+            skips: self.vector(&vectors.skips)?,
+        })
     }
 
     fn experts(
@@ -211,14 +231,15 @@ impl<B: Backend> WeightSource<B> for BackendSource<'_, B> {
             let context = || format!("cannot load {}.{index}", tensors.module);
             Ok([gate_up[index].open_plain().with_context(context)?, down[index].open_plain()?])
         };
-        let (gate_up, down) = self.backend.expert_matrices(moe.count, &expert)?;
+        let (up, down) = self.backend.expert_matrices(moe.count, self.model.activation, &expert)?;
         let by_expert = |values: Vec<f32>| Tensor::from_vec(values, (moe.count, ()), &Device::Cpu);
         let biases = biases.map(|[gate_up, down]| {
             let order = Tensor::new(gate_first(moe.width), &Device::Cpu)?;
             anyhow::Ok([by_expert(gate_up)?.index_select(&order, 1)?, by_expert(down)?])
         });
         self.backend.moe(Experts {
-            gate_up,
+            up,
+            groups: moe.groups,
             down,
             scales,
             correction_bias,

@@ -32,6 +32,10 @@ impl StackSlice {
 /// those of `transformers`, relative to the decoder's prefix except for [`HEAD`].
 pub trait Tensors: Send + Sync {
     fn has(&self, name: &str) -> bool;
+    /// Whether a stack of matrices of this shape can only have a row for each input.
+    fn is_transposed_stack(&self, _name: &str, _shape: [usize; 2]) -> bool {
+        false
+    }
     /// Checks a small tensor without reading it.
     fn check(&self, name: &str, shape: &[usize]) -> Result<()>;
     /// Reads a small tensor as a flat list.
@@ -84,30 +88,41 @@ pub fn gate_first(width: usize) -> Vec<u32> {
 pub struct ExpertTensors {
     pub module: String,
     pub moe: Moe,
+    /// The width of the experts' inputs and outputs.
     pub hidden: usize,
 }
 
 impl ExpertTensors {
-    fn own_name(&self, expert: usize, projection: &str) -> String {
-        format!("{}.{expert}.{projection}_proj.weight", self.module)
-    }
-
-    fn stored<'a>(&self, index: usize, tensors: &'a dyn Tensors) -> Result<[StoredMatrix<'a>; 2]> {
+    fn stored<'a>(
+        &self,
+        index: usize,
+        model: &ModelSpec,
+        tensors: &'a dyn Tensors,
+    ) -> Result<[StoredMatrix<'a>; 2]> {
         let (Moe { count, width, kind, .. }, hidden) = (self.moe, self.hidden);
-        if tensors.has(&self.own_name(0, "gate")) {
-            let own = |projection, shape| tensors.matrix(&self.own_name(index, projection), shape, None);
-            let gate_up = vec![own("gate", [width, hidden])?, own("up", [width, hidden])?];
-            return Ok([StoredMatrix::stack(gate_up), own("down", [hidden, width])?]);
+        let own_name =
+            |expert: usize, projection: &str| format!("{}.{expert}.{projection}.weight", self.module);
+        let [gate, up, down] = model.names.expert_projections;
+        let first = &[gate, up][usize::from(!model.activation.is_gated())..];
+        if tensors.has(&own_name(0, up)) {
+            let own = |projection: &str, shape| tensors.matrix(&own_name(index, projection), shape, None);
+            let first =
+                first.iter().map(|projection| own(projection, [width, hidden])).collect::<Result<_>>()?;
+            return Ok([StoredMatrix::stack(first), own(down, [hidden, width])?]);
         }
-        let is_transposed = kind == MoeKind::Biased;
-        let slice = Some(StackSlice { index, count, is_transposed });
-        let stacked = |name, shape| tensors.matrix(&format!("{}.{name}", self.module), shape, slice);
-        let gate_up = stacked("gate_up_proj", [2 * width, hidden])?;
-        let gate_up = if is_transposed { gate_up.take(&gate_first(width)) } else { gate_up };
-        Ok([gate_up, stacked("down_proj", [hidden, width])?])
+        let names = model.names.expert_stacks.map(|name| format!("{}.{name}", self.module));
+        let shapes = [[first.len() * width, hidden], [hidden, width]];
+        // Qwen3-VL's stacks are released transposed and saved either way. With a gate, one of them is not square.
+        let is_transposed = kind == MoeKind::Biased
+            || names.iter().zip(shapes).any(|(name, shape)| tensors.is_transposed_stack(name, shape));
+        let stacked = |kind: usize| {
+            tensors.matrix(&names[kind], shapes[kind], Some(StackSlice { index, count, is_transposed }))
+        };
+        let first = if kind == MoeKind::Biased { stacked(0)?.take(&gate_first(width)) } else { stacked(0)? };
+        Ok([first, stacked(1)?])
     }
 
-    /// Finds the experts' fused gate and up projections, and their down projections. One launch multiplies all
+    /// Finds the experts' up projections, after any gates, and their down projections. One launch multiplies all
     /// of either kind, so they are dequantised if they differ in format or have a LoRA.
     pub fn matrices<'a>(
         &self,
@@ -116,7 +131,7 @@ impl ExpertTensors {
     ) -> Result<[Vec<StoredMatrix<'a>>; 2]> {
         let mut kinds = [Vec::new(), Vec::new()];
         for index in 0..self.moe.count {
-            for (all, matrix) in kinds.iter_mut().zip(self.stored(index, tensors)?) {
+            for (all, matrix) in kinds.iter_mut().zip(self.stored(index, model, tensors)?) {
                 let (_, quantisation) = model.matrix_input(matrix.inputs);
                 all.push(matrix.quantised(quantisation));
             }

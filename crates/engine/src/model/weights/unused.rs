@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use anyhow::{Result, bail};
 
-use crate::model::config::spec::ModelSpec;
+use crate::model::config::spec::{Layer, ModelSpec};
 
 /// Words in the names of the modules that read images and sound.
 pub const OTHER_TOWERS: [&str; 4] = ["vision", "visual", "audio", "multi_modal"];
@@ -47,7 +47,7 @@ fn split_layer<'a>(name: &'a str, prefix: &str) -> Option<(usize, &'a str)> {
 
 /// Fails if any of the `unused` tensors belongs to the text model, whose names start with `prefix`.
 pub fn check(unused: &[&str], prefix: &str, model: &ModelSpec) -> Result<()> {
-    let count = model.layers.len();
+    let count = model.stored_layers();
     let layers = unused.iter().filter_map(|name| split_layer(name, prefix));
     let mtp_layers: HashSet<usize> = layers
         .filter(|(index, rest)| *index >= count && MTP_MODULES.iter().any(|module| rest.starts_with(module)))
@@ -55,7 +55,10 @@ pub fn check(unused: &[&str], prefix: &str, model: &ModelSpec) -> Result<()> {
         .collect();
     let is_spare = |(index, rest): (usize, &str)| {
         let shares_cache = model.layers.get(index).is_some_and(|layer| layer.kv_source_layer().is_some());
-        mtp_layers.contains(&index) || shares_cache && KEY_MODULES.iter().any(|module| rest.contains(module))
+        let shares_indexer = model.layers.get(index).is_some_and(Layer::borrows_selection);
+        mtp_layers.contains(&index)
+            || shares_indexer && rest.contains(".indexer.")
+            || shares_cache && KEY_MODULES.iter().any(|module| rest.contains(module))
     };
     let matters = |name: &&str| {
         let is_text_model = name.starts_with(prefix) || name.contains("lm_head") || name.contains("layers.");

@@ -1,14 +1,15 @@
 //! Llama, and the families that differ from it in a few settings.
 
 use anyhow::{Result, ensure};
-use ibb_kernels::{Heads, QueryScaling};
+use ibb_kernels::Heads;
 use serde_json::json;
 
+use crate::model::config::names::TensorNames;
 use crate::model::config::reader::Config;
 use crate::model::config::rope;
 use crate::model::config::spec::{
-    AttentionStyle, Block, EmbeddingScale, KvSource, Layer, Mixer, Mlp, MlpLayout, ModelSpec, NormKind, Rope,
-    SelfAttention, TensorNames,
+    AttentionStyle, Block, EmbeddingScale, KvSource, Layer, Mixer, Mlp, MlpLayout, ModelSpec, NormKind,
+    OutputGate, QkNorm, Rope, SelfAttention,
 };
 
 pub const WINDOWED: &str = "sliding_attention";
@@ -43,6 +44,9 @@ pub fn without_rope(config: Config) -> Result<(ModelSpec, Heads)> {
         context: config.size("max_position_embeddings", Some(2048))?,
         norm: NormKind::Rms,
         norm_epsilon: config.or("rms_norm_eps", 1e-6)?,
+        final_norm: None,
+        after_branch_epsilon: None,
+        embedding_norm: false,
         block: Block::Sequential,
         activation: config.activation(config.first_present(["hidden_activation", "hidden_act"]))?,
         embedding_scale: EmbeddingScale::Factor(1.0),
@@ -93,7 +97,7 @@ pub fn set_windows(
 ) -> Result<Vec<bool>> {
     let window = config.section("sliding_window").map(|_| config.size("sliding_window", None)).transpose()?;
     let windowed =
-        config.layers_of(WINDOWED, model.layers.len(), |index| window.is_some() && default(index))?;
+        config.layers_of(&[WINDOWED], model.layers.len(), |index| window.is_some() && default(index))?;
     ensure!(
         window.is_some() || !windowed.contains(&true),
         "`layer_types` has window layers, but there is no `sliding_window`"
@@ -111,7 +115,7 @@ pub fn llama(config: Config) -> Result<ModelSpec> {
     // vLLM applies `logit_scale` to these families, and `transformers` does not.
     config.require_value("logit_scale", 1.0)?;
     let model = with_rope(config, false)?;
-    config.layers_of("attention", model.layers.len(), |_| false)?;
+    config.layers_of(&[], model.layers.len(), |_| false)?;
     Ok(model)
 }
 
@@ -141,30 +145,7 @@ pub fn granite(config: Config) -> Result<ModelSpec> {
     Ok(model)
 }
 
-pub fn granite4(config: Config) -> Result<ModelSpec> {
-    let mut model = granite(config)?;
-    ensure!(
-        config.section("layer_types").is_some(),
-        "without `layer_types` every layer is Mamba, which is not implemented"
-    );
-    let experts = config.or("num_local_experts", 8)?;
-    ensure!(
-        experts == 0,
-        "`num_local_experts` is {experts}, and experts are not implemented for this architecture"
-    );
-    let has_rope = config.optional::<String>("position_embedding_type")?.is_some_and(|kind| kind == "rope");
-    for attention in model.attentions_mut() {
-        attention.rope = attention.rope.filter(|_| has_rope);
-    }
-    fuse_mlps(
-        &mut model,
-        config.size("shared_intermediate_size", Some(1024))?,
-        ["shared_mlp.input_linear", "shared_mlp.output_linear"],
-    );
-    Ok(model)
-}
-
-fn fuse_mlps(model: &mut ModelSpec, width: usize, [gate_up, down]: [&'static str; 2]) {
+pub fn fuse_mlps(model: &mut ModelSpec, width: usize, [gate_up, down]: [&'static str; 2]) {
     let mlp = Mlp { width, layout: MlpLayout::Fused { gate_up, down }, gate: None };
     model.layers.iter_mut().for_each(|layer| layer.mlp = Some(mlp));
 }
@@ -181,11 +162,7 @@ pub fn mistral(config: Config) -> Result<ModelSpec> {
 pub fn ministral3(config: Config) -> Result<ModelSpec> {
     let config = config.with_defaults(json!({"sliding_window": null, "head_dim": 128, "rms_norm_eps": 1e-5, "max_position_embeddings": 262_144}));
     let mut model = mistral(Config(&config))?;
-    let parameters = rope::parameters(Config(&config));
-    let query_scaling = QueryScaling {
-        rate: Config(&parameters).required("llama_4_scaling_beta")?,
-        period: Config(&parameters).size("original_max_position_embeddings", None)? as u32,
-    };
+    let query_scaling = rope::query_scaling(Config(&config))?;
     model.ropes.push(Rope { query_scaling: Some(query_scaling), ..model.ropes[0].clone() });
     for attention in model.attentions_mut() {
         attention.rope = Some([1, 0]);
@@ -219,11 +196,45 @@ pub fn cohere2(config: Config) -> Result<ModelSpec> {
     model.block = Block::Parallel;
     model.norm_epsilon = config.or("layer_norm_eps", 1e-5)?;
     model.logit_scale = config.or("logit_scale", 0.0625)?;
-    model.attention.head_order = Some(rope::interleaved_order(2 * model.ropes[0].frequencies.len()));
+    let size = 2 * model.ropes[0].frequencies.len();
+    model.attention.head_order = Some(rope::paired_order(size, 0..size, true));
     let period = config.size("sliding_window_pattern", Some(4))?;
     let windowed = set_windows(&mut model, config, |index| (index + 1) % period != 0)?;
     for (attention, is_windowed) in model.attentions_mut().zip(windowed) {
         attention.rope = attention.rope.filter(|_| is_windowed);
+    }
+    Ok(model)
+}
+
+pub fn muse_glimmer(config: Config) -> Result<ModelSpec> {
+    let config = config.with_defaults(json!({
+        "head_dim": 128, "num_key_value_heads": 2, "rms_norm_eps": 1e-5, "sliding_window": 2048,
+        "max_position_embeddings": 131_072,
+    }));
+    let config = Config(&config);
+    let mut model = with_rope(config, false)?;
+    (model.block, model.norm, model.final_norm) =
+        (Block::Sandwiched, NormKind::RmsPlusOne, Some(NormKind::Rms));
+    model.after_branch_epsilon = Some(config.or("post_norm_eps", 1e-8)?);
+    model.embedding_norm = true;
+    model.logit_scale = config.or("output_multiplier", 0.196_116_14)?;
+    model.logit_cap = Some(config.or("final_logit_softcapping", 20.0)?);
+    (model.attention.qk_norm, model.attention.gate) = (Some(QkNorm::Weightless), Some(OutputGate::OwnMatrix));
+    let layers = model.layers.len();
+    let is_local = |index: usize| !(layers - 1 - index).is_multiple_of(4);
+    set_windows(&mut model, config, is_local)?;
+    let factor: f32 = config.or("qk_scale_factor", 3.87)?;
+    ensure!(factor > 0.0, "`qk_scale_factor` is {factor}");
+    let theta = Config(&rope::parameters(config)).or("rope_theta", 10_000.0)?;
+    let thetas: Option<Vec<f64>> = config.per_layer("layer_rope_theta", layers)?;
+    ensure!(
+        thetas.iter().flatten().all(|own| [0.0, theta].contains(own)),
+        "`layer_rope_theta` has another base than `rope_theta`, which is not implemented"
+    );
+    for (index, attention) in model.attentions_mut().enumerate() {
+        attention.scale *= factor;
+        attention.rope =
+            attention.rope.filter(|_| thetas.as_ref().map_or(is_local(index), |all| all[index] != 0.0));
     }
     Ok(model)
 }

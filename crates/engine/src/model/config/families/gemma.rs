@@ -6,10 +6,11 @@ use serde_json::{Value, json};
 
 use super::dense::{WINDOWED, mlp, set_windows, without_rope};
 use super::moe::moe;
+use crate::model::config::names::TensorNames;
 use crate::model::config::reader::Config;
 use crate::model::config::rope;
 use crate::model::config::spec::{
-    Block, EmbeddingScale, KvSource, Layer, Mixer, ModelSpec, MoeKind, NormKind, Rope, SelfAttention,
+    Block, EmbeddingScale, KvSource, Layer, Mixer, ModelSpec, MoeKind, NormKind, QkNorm, Rope, SelfAttention,
 };
 
 const FULL: &str = "full_attention";
@@ -29,7 +30,7 @@ fn shared(config: Config) -> Result<(ModelSpec, Heads)> {
     model.block = Block::Sandwiched;
     model.embedding_scale = EmbeddingScale::RootOfWidth;
     model.logit_cap = config.optional("final_logit_softcapping")?;
-    model.attention.head_norms = true;
+    model.attention.qk_norm = Some(QkNorm::ByHead);
     Ok((model, heads))
 }
 
@@ -87,12 +88,13 @@ pub fn gemma4(config: Config) -> Result<ModelSpec> {
     model.per_layer_input =
         Some(config.or::<u32>("hidden_size_per_layer_input", 256)? as usize).filter(|&width| width > 0);
     let count = model.layers.len();
-    let mut windowed = config.layers_of(WINDOWED, count, |index| (index + 1) % 6 != 0)?;
+    let mut windowed = config.layers_of(&[WINDOWED], count, |index| (index + 1) % 6 != 0)?;
     // `transformers` makes the last layer a full one whatever the config says.
     windowed[count - 1] = false;
     let first_shared = count.saturating_sub(config.or("num_kv_shared_layers", 0)?);
     let width = config.size("intermediate_size", None)?;
     let shared_width = if config.or("use_double_wide_mlp", false)? { 2 * width } else { width };
+    model.names = TensorNames { router: "router.proj", experts: "experts", ..model.names };
     let experts = || moe(config, ["num_experts", "top_k_experts", "moe_intermediate_size"], MoeKind::Normed);
     let experts = config.or("enable_moe_block", false)?.then(experts).transpose()?;
 

@@ -2,6 +2,8 @@
 
 mod dense;
 mod gemma;
+mod latent;
+mod mamba;
 mod moe;
 mod qwen;
 
@@ -48,23 +50,37 @@ pub const FAMILIES: &[Family] = &[
     family(&["qwen2"], "Qwen2.5, QwQ", qwen::qwen2),
     family(&["qwen3"], "Qwen3", qwen::qwen3),
     family(&["qwen3_moe"], "Qwen3 with experts", qwen::qwen3_moe),
-    family(&["qwen3_5_text", "qwen3_5"], "Qwen3.5", qwen::qwen3_5),
-    family(&["qwen3_5_moe_text", "qwen3_5_moe"], "Qwen3.5 with experts", qwen::qwen3_5_moe),
+    family(&["qwen3_vl_text", "qwen3_vl"], "Qwen3-VL", qwen::qwen3_vl),
+    family(&["qwen3_vl_moe_text", "qwen3_vl_moe"], "Qwen3-VL with experts", qwen::qwen3_vl_moe),
+    family(&["qwen3_next"], "Qwen3-Next", qwen::qwen3_next),
+    family(&["qwen3_5_text", "qwen3_5"], "Qwen3.5, 3.6, 3.8", qwen::qwen3_5),
+    family(&["qwen3_5_moe_text", "qwen3_5_moe"], "Qwen3.5 and 3.6 with experts", qwen::qwen3_5_moe),
     family(&["llama"], "Llama 3.x, SmolLM2, Sarvam-1", dense::llama)
         .checked_on("HuggingFaceTB/SmolLM2-135M-Instruct"),
     family(&["mistral", "mistral3"], "Mistral 7B, Nemo, Small 3.x, Sarvam-M", dense::mistral),
     family(&["ministral"], "Ministral 8B", dense::mistral),
     family(&["ministral3"], "Ministral 3", dense::ministral3),
+    family(&["mixtral"], "Mixtral", moe::mixtral),
+    family(&["mistral4"], "Mistral Small 4", latent::mistral4),
+    family(&["muse_glimmer_text", "muse_glimmer"], "Muse Glimmer", dense::muse_glimmer),
     family(&["phi3"], "Phi-4, Phi-4-mini", dense::phi3),
     family(&["cohere2"], "Command R7B, Command A, Tiny Aya", dense::cohere2),
     family(&["smollm3"], "SmolLM3", dense::smollm3).checked_on("HuggingFaceTB/SmolLM3-3B"),
     family(&["granite"], "Granite 3.x", dense::granite),
-    family(&["granitemoehybrid"], "Granite 4 without Mamba or experts", dense::granite4)
+    family(&["granitemoehybrid"], "Granite 4.0, 4.0-H", mamba::granite4)
         .checked_on("ibm-granite/granite-4.0-350m"),
     family(&["glm4_moe"], "GLM-4.5, GLM-4.5-Air", moe::glm4_moe),
+    family(&["glm4_moe_lite"], "GLM-4.7-Flash", latent::glm4_moe_lite),
+    family(&["glm_moe_dsa"], "GLM-5 to 5.3", latent::glm_moe_dsa),
+    family(&["sarvam_mla"], "Sarvam-105B", latent::sarvam_mla),
     family(&["sarvam_moe"], "Sarvam-30B", moe::sarvam_moe),
     family(&["param2moe"], "Param2", moe::param2),
     family(&["gpt_oss"], "gpt-oss", moe::gpt_oss),
+    family(&["minimax_m2"], "MiniMax M2 to M2.7", moe::minimax_m2),
+    family(&["nemotron_h"], "Nemotron 3, Nemotron-H", mamba::nemotron_h),
+    family(&["deepseek_v3"], "DeepSeek V3, V3.1, R1", latent::deepseek_v3),
+    family(&["deepseek_v32"], "DeepSeek V3.2", latent::deepseek_v32),
+    family(&["kimi_k2", "kimi_k25"], "Kimi K2 to K2.7", latent::deepseek_v3),
 ];
 
 fn family_of(config: Config) -> Result<&'static Family> {

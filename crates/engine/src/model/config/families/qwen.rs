@@ -1,13 +1,13 @@
-//! Qwen2.5, Qwen3 and Qwen3.5.
+//! Qwen2.5, Qwen3, Qwen3-VL, Qwen3-Next and Qwen3.5.
 
 use anyhow::{Result, ensure};
-use ibb_kernels::DeltaNetShape;
+use ibb_kernels::{RecurrentShape, Rule};
 use serde_json::{Value, json};
 
 use super::dense::{mlp, set_windows, with_rope};
 use super::moe::moe;
 use crate::model::config::reader::Config;
-use crate::model::config::spec::{Mixer, Mlp, ModelSpec, Moe, MoeKind, NormKind};
+use crate::model::config::spec::{Mixer, Mlp, ModelSpec, MoeKind, NormKind, OutputGate, QkNorm};
 
 /// Builds a model whose sliding window is on only if the config asks for it, and then from layer
 /// `first_window` on.
@@ -33,29 +33,44 @@ pub fn qwen3(config: Config) -> Result<ModelSpec> {
         Config(&config.with_defaults(json!({"head_dim": 128}))),
         config.or("max_window_layers", 28)?,
     )?;
-    model.attention.head_norms = true;
+    model.attention.qk_norm = Some(QkNorm::ByHead);
     Ok(model)
 }
 
-fn experts(config: Config) -> Result<Moe> {
+/// Gives experts, and the `shared` one, to the layers that are not dense.
+fn add_sparse_layers(model: &mut ModelSpec, config: Config, shared: Option<Mlp>) -> Result<()> {
     let count = config.first_present(["num_local_experts", "num_experts"]);
-    moe(config, [count, "num_experts_per_tok", "moe_intermediate_size"], MoeKind::Softmax)
+    let experts = moe(config, [count, "num_experts_per_tok", "moe_intermediate_size"], MoeKind::Softmax)?;
+    let dense = config.or("mlp_only_layers", Vec::new())?;
+    let step = config.size("decoder_sparse_step", Some(1))?;
+    for (index, layer) in model.layers.iter_mut().enumerate() {
+        if !dense.contains(&index) && (index + 1) % step == 0 {
+            (layer.mlp, layer.experts) = (shared, Some(experts));
+        }
+    }
+    Ok(())
 }
 
 pub fn qwen3_moe(config: Config) -> Result<ModelSpec> {
     Config(&config.with_defaults(json!({"norm_topk_prob": false}))).require_value("norm_topk_prob", true)?;
     let mut model = windowed(config, 0)?;
-    let experts = experts(config)?;
-    model.attention.head_norms = true;
-    let dense = config.or("mlp_only_layers", Vec::new())?;
-    let step = config.size("decoder_sparse_step", Some(1))?;
-    for (index, layer) in model.layers.iter_mut().enumerate() {
-        if !dense.contains(&index) && (index + 1) % step == 0 {
-            layer.mlp = None;
-            layer.experts = Some(experts);
-        }
-    }
+    model.attention.qk_norm = Some(QkNorm::ByHead);
+    add_sparse_layers(&mut model, config, None)?;
     Ok(model)
+}
+
+/// For text, the three axes of a multimodal rope have one position, so it is an ordinary rope.
+fn text_of_vl(config: Config) -> Value {
+    config
+        .with_defaults(json!({"rope_theta": 5e5, "max_position_embeddings": 128_000, "norm_topk_prob": true}))
+}
+
+pub fn qwen3_vl(config: Config) -> Result<ModelSpec> {
+    qwen3(Config(&text_of_vl(config)))
+}
+
+pub fn qwen3_vl_moe(config: Config) -> Result<ModelSpec> {
+    qwen3_moe(Config(&text_of_vl(config)))
 }
 
 pub fn qwen3_5(config: Config) -> Result<ModelSpec> {
@@ -63,7 +78,7 @@ pub fn qwen3_5(config: Config) -> Result<ModelSpec> {
         json!({"head_dim": 256, "partial_rotary_factor": 0.25, "max_position_embeddings": 32_768}),
     );
     let config = Config(&config);
-    config.require_value("linear_conv_kernel_dim", DeltaNetShape::CONV_KERNEL)?;
+    config.require_value("linear_conv_kernel_dim", RecurrentShape::CONV_KERNEL)?;
     config.require_value("hidden_act", "silu")?;
     config.require_value("attn_output_gate", true)?;
     if config.0["output_gate_type"] != "swish" {
@@ -71,10 +86,11 @@ pub fn qwen3_5(config: Config) -> Result<ModelSpec> {
     }
     let mut model = with_rope(config, true)?;
     model.norm = NormKind::RmsPlusOne;
-    model.attention.head_norms = true;
-    model.attention.gated = true;
+    model.attention.qk_norm = Some(QkNorm::ByHead);
+    model.attention.gate = Some(OutputGate::AfterEachQuery);
     config.refuse(&["attention_bias"])?;
-    let shape = DeltaNetShape {
+    let shape = RecurrentShape {
+        rule: Rule::GatedDelta,
         key_heads: config.count("linear_num_key_heads", Some(16))?,
         key_size: config.count("linear_key_head_dim", Some(128))?,
         value_heads: config.count("linear_num_value_heads", Some(32))?,
@@ -86,23 +102,25 @@ pub fn qwen3_5(config: Config) -> Result<ModelSpec> {
     );
     let period = config.size("full_attention_interval", Some(4))?;
     let recurrent =
-        config.layers_of("linear_attention", model.layers.len(), |index| (index + 1) % period != 0)?;
-    ensure!(recurrent.last() == Some(&false), "the last layer is recurrent, which is not implemented");
+        config.layers_of(&["linear_attention"], model.layers.len(), |index| (index + 1) % period != 0)?;
     for (layer, _) in model.layers.iter_mut().zip(recurrent).filter(|(_, is_recurrent)| *is_recurrent) {
-        layer.mixer = Mixer::Delta(shape);
+        layer.mixer = Mixer::Recurrent(shape);
     }
     Ok(model)
 }
 
 pub fn qwen3_5_moe(config: Config) -> Result<ModelSpec> {
     let width = config.size("shared_expert_intermediate_size", Some(512))?;
-    let experts = experts(config)?;
     let mut model = qwen3_5(Config(&config.with_defaults(json!({"intermediate_size": width}))))?;
     let shared =
         mlp(width, "mlp.shared_expert").map(|mlp| Mlp { gate: Some("mlp.shared_expert_gate"), ..mlp });
-    for layer in &mut model.layers {
-        layer.mlp = shared;
-        layer.experts = Some(experts);
-    }
+    add_sparse_layers(&mut model, config, shared)?;
+    Ok(model)
+}
+
+pub fn qwen3_next(config: Config) -> Result<ModelSpec> {
+    config.require_value("norm_topk_prob", true)?;
+    let mut model = qwen3_5_moe(config)?;
+    model.names.is_delta_by_key_head = true;
     Ok(model)
 }

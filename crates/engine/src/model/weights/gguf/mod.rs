@@ -10,13 +10,13 @@ use anyhow::{Context, Result, bail, ensure};
 use file::GgufFile;
 pub use file::{check_lengths, check_types};
 use ibb_files::gguf::Gguf;
-use ibb_kernels::DeltaNetShape;
+use ibb_kernels::RecurrentShape;
 use names::Place;
 
 use super::stored_matrix::StoredMatrix;
 use super::tensors::{StackSlice, Tensors};
 use crate::model::config::gguf::architecture;
-use crate::model::config::rope::interleaved_order;
+use crate::model::config::rope::paired_order;
 use crate::model::config::spec::{Mixer, ModelSpec, NormKind};
 
 /// These architectures have each head's rows of queries and keys reordered, so that rope turns neighbours.
@@ -38,7 +38,7 @@ pub struct GgufTensors {
 
 /// For each row that `transformers` has, its place in the file, where the value heads go round the key heads
 /// in turn. The rows of the heads follow `first` others.
-fn tiled_heads(shape: &DeltaNetShape, first: usize, head_rows: usize) -> Vec<u32> {
+fn tiled_heads(shape: &RecurrentShape, first: usize, head_rows: usize) -> Vec<u32> {
     let group = shape.value_heads / shape.key_heads;
     let place = |row: usize| {
         let head = row / head_rows;
@@ -145,14 +145,15 @@ impl GgufTensors {
             (Mixer::Attention(attention), "attn_q" | "attn_k")
                 if INTERLEAVING.contains(&architecture(&self.file.model)) =>
             {
-                let (size, order) = (attention.heads.size, interleaved_order(attention.heads.size));
+                let (size, order) =
+                    (attention.heads.size, paired_order(attention.heads.size, 0..attention.heads.size, true));
                 Some((0..rows).map(|row| (row / size * size) as u32 + order[row % size]).collect())
             }
-            (Mixer::Delta(shape), "attn_qkv" | "ssm_conv1d") => {
+            (Mixer::Recurrent(shape), "attn_qkv" | "ssm_conv1d") => {
                 Some(tiled_heads(shape, 2 * shape.key_width(), shape.value_size))
             }
-            (Mixer::Delta(shape), "attn_gate") => Some(tiled_heads(shape, 0, shape.value_size)),
-            (Mixer::Delta(shape), "ssm_alpha" | "ssm_beta" | "ssm_a" | "ssm_dt") => {
+            (Mixer::Recurrent(shape), "attn_gate") => Some(tiled_heads(shape, 0, shape.value_size)),
+            (Mixer::Recurrent(shape), "ssm_alpha" | "ssm_beta" | "ssm_a" | "ssm_dt") => {
                 Some(tiled_heads(shape, 0, 1))
             }
             _ => None,
@@ -241,7 +242,7 @@ impl Tensors for GgufTensors {
             ]));
         }
         let matrix = of(&place, rows)?;
-        let (Some(Mixer::Delta(shape)), "ssm_out") = (self.mixer(&place), place.module()) else {
+        let (Some(Mixer::Recurrent(shape)), "ssm_out") = (self.mixer(&place), place.module()) else {
             return Ok(matrix);
         };
         let columns = tiled_heads(shape, 0, shape.value_size);

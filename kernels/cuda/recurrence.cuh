@@ -1,4 +1,4 @@
-// Gated DeltaNet in three launches: the causal convolution, the rows' norms and gates, and the delta rule.
+// A recurrent layer in three launches: the causal convolution, the rows' norms and gates, and the scan.
 //
 // A state slot holds [value column][key], and then the convolution's last inputs, the oldest first. A thread
 // keeps to its own part of the state, and takes a chain's runs in order, so it reads back only what it wrote.
@@ -7,23 +7,25 @@
 
 #include "common.cuh"
 
-constexpr unsigned DELTA_THREADS = 128;
+constexpr unsigned RECURRENCE_THREADS = 128;
 constexpr unsigned CONV_KERNEL = 4;
-constexpr unsigned MAX_KEY_SIZE = 128;
-// This many lanes share a value column.
-constexpr unsigned COLUMN_LANES = 4;
+// A lane of the scan holds the state of up to this many keys.
+constexpr unsigned LANE_KEYS = 32;
+
+enum Rule : unsigned { GATED_DELTA, MAMBA2 };
 
 struct StateRun {
     unsigned first_row, end_row, from, to;
 };
 
-struct GatedDeltaArgs {
+struct RecurrenceArgs {
     float *x, *states, *out;
-    const float *conv_weights, *decay_rates, *decay_biases;
+    const float *conv_weights, *conv_biases, *decay_rates, *decay_biases, *skips;
     const StateRun* runs;
     // The index of each chain's first run, and then the number of runs.
     const unsigned* chains;
     unsigned key_heads, key_size, value_heads, value_size;
+    Rule rule;
 
     __device__ __forceinline__ unsigned key_width() const { return key_heads * key_size; }
     __device__ __forceinline__ unsigned value_width() const { return value_heads * value_size; }
@@ -40,11 +42,12 @@ struct GatedDeltaArgs {
 
 // A thread takes one channel of one chain. It loads several rows before it stores any, so that they are in
 // flight together.
-KERNEL(causal_conv1d, DELTA_THREADS, 1, GatedDeltaArgs) {
+KERNEL(causal_conv1d, RECURRENCE_THREADS, 1, RecurrenceArgs) {
     constexpr unsigned ROWS = 8;
-    const unsigned channel = blockIdx.y * DELTA_THREADS + threadIdx.x, channels = args.channels();
+    const unsigned channel = blockIdx.y * RECURRENCE_THREADS + threadIdx.x, channels = args.channels();
     if (channel >= channels) return;
     const unsigned kept = args.value_width() * args.key_size + channel;
+    const float bias = args.conv_biases[channel];
     float conv_weights[CONV_KERNEL], seen[CONV_KERNEL];
 #pragma unroll
     for (unsigned tap = 0; tap < CONV_KERNEL; tap++)
@@ -64,7 +67,7 @@ KERNEL(causal_conv1d, DELTA_THREADS, 1, GatedDeltaArgs) {
             for (unsigned i = 0; i < ROWS; i++) {
                 if (first + i >= run.end_row) break;
                 seen[CONV_KERNEL - 1] = inputs[i];
-                float sum = 0;
+                float sum = bias;
 #pragma unroll
                 for (unsigned tap = 0; tap < CONV_KERNEL; tap++)
                     sum = fmaf(conv_weights[tap], seen[tap], sum);
@@ -79,23 +82,24 @@ KERNEL(causal_conv1d, DELTA_THREADS, 1, GatedDeltaArgs) {
     }
 }
 
-// A warp L2-normalises one query or key head of one row. The warp after the last head turns the logits into
-// betas and decays.
-KERNEL(gated_delta_prepare, DELTA_THREADS, 1, GatedDeltaArgs) {
-    const unsigned lane = threadIdx.x % WARP, head = blockIdx.y * (DELTA_THREADS / WARP) + threadIdx.x / WARP;
+// For the delta rule, a warp L2-normalises one query or key head of one row. The warp after the last head turns
+// the logits into write strengths and decays.
+KERNEL(recurrence_prepare, RECURRENCE_THREADS, 1, RecurrenceArgs) {
+    const unsigned lane = threadIdx.x % WARP, head = blockIdx.y * (RECURRENCE_THREADS / WARP) + threadIdx.x / WARP;
     float* row = args.row(blockIdx.x);
-    if (head < 2 * args.key_heads) {
+    if (head < 2 * args.key_heads && args.rule == GATED_DELTA) {
         float *x = row + head * args.key_size, squares = 0;
         for (unsigned i = lane; i < args.key_size; i += WARP) squares += x[i] * x[i];
         const float factor =
             rsqrtf((warp_sum(squares) + 1e-6f) * (head < args.key_heads ? args.key_size : 1));
         for (unsigned i = lane; i < args.key_size; i += WARP) x[i] *= factor;
     } else if (head == 2 * args.key_heads) {
-        float *betas = row + args.channels(), *decays = betas + args.value_heads;
+        float *strengths = row + args.channels(), *decays = strengths + args.value_heads;
         for (unsigned i = lane; i < args.value_heads; i += WARP) {
             const float logit = decays[i] + args.decay_biases[i];
-            betas[i] = sigmoid(betas[i]);
-            decays[i] = expf(-args.decay_rates[i] * (fmaxf(logit, 0) + log1pf(expf(-fabsf(logit)))));
+            const float step = fmaxf(logit, 0) + log1pf(expf(-fabsf(logit)));
+            strengths[i] = args.rule == MAMBA2 ? step : sigmoid(strengths[i]);
+            decays[i] = expf(-args.decay_rates[i] * step);
         }
     }
 }
@@ -104,16 +108,19 @@ __device__ __forceinline__ float dot(float4 a, float4 b) {
     return fmaf(a.x, b.x, a.y * b.y) + fmaf(a.z, b.z, a.w * b.w);
 }
 
-__device__ __forceinline__ float column_sum(float value) {
-    value += __shfl_xor_sync(ALL_LANES, value, 1);
-    return value + __shfl_xor_sync(ALL_LANES, value, 2);
+template <unsigned COLUMN_LANES> __device__ __forceinline__ float column_sum(float value) {
+#pragma unroll
+    for (unsigned distance = 1; distance < COLUMN_LANES; distance *= 2)
+        value += __shfl_xor_sync(ALL_LANES, value, distance);
+    return value;
 }
 
-// Four lanes hold one value column of one chain's state in registers. A warp's columns are all of one head.
-KERNEL(gated_delta_scan, DELTA_THREADS, 3, GatedDeltaArgs) {
-    constexpr unsigned QUADS = MAX_KEY_SIZE / COLUMN_LANES / 4;
+// COLUMN_LANES lanes hold one value column of one chain's state in registers, through all the rows of a run. A
+// warp's columns are all of one head.
+template <Rule RULE, unsigned COLUMN_LANES> __device__ __forceinline__ void scan(const RecurrenceArgs& args) {
+    constexpr unsigned QUADS = LANE_KEYS / 4;
     const unsigned part = threadIdx.x % COLUMN_LANES,
-                   column = (blockIdx.y * DELTA_THREADS + threadIdx.x) / COLUMN_LANES;
+                   column = (blockIdx.y * RECURRENCE_THREADS + threadIdx.x) / COLUMN_LANES;
     if (column >= args.value_width()) return;
     const unsigned head = column / args.value_size, quads = args.key_size / COLUMN_LANES / 4;
     const unsigned first_key = head / (args.value_heads / args.key_heads) * args.key_size;
@@ -131,7 +138,7 @@ KERNEL(gated_delta_scan, DELTA_THREADS, 3, GatedDeltaArgs) {
         }
         for (unsigned position = run.first_row; position < run.end_row; position++) {
             float* row = args.row(position);
-            const float beta = row[args.channels() + head],
+            const float strength = row[args.channels() + head],
                         decay = row[args.channels() + args.value_heads + head];
             const float value = row[2 * args.key_width() + column];
             float4 keys[QUADS], queries[QUADS];
@@ -140,18 +147,20 @@ KERNEL(gated_delta_scan, DELTA_THREADS, 3, GatedDeltaArgs) {
             for (unsigned i = 0; i < QUADS; i++) {
                 queries[i] = i < quads ? own(row + first_key)[i * COLUMN_LANES] : zero;
                 keys[i] = i < quads ? own(row + args.key_width() + first_key)[i * COLUMN_LANES] : zero;
-                predicted += dot(state[i], keys[i]);
+                if (RULE == GATED_DELTA) predicted += dot(state[i], keys[i]);
             }
-            const float value_error = beta * (value - decay * column_sum(predicted));
+            const float written =
+                strength * (RULE == MAMBA2 ? value : value - decay * column_sum<COLUMN_LANES>(predicted));
 #pragma unroll
             for (unsigned i = 0; i < QUADS; i++) {
                 const float4 old = state[i], key = keys[i];
                 state[i] = make_float4(
-                    fmaf(old.x, decay, value_error * key.x), fmaf(old.y, decay, value_error * key.y),
-                    fmaf(old.z, decay, value_error * key.z), fmaf(old.w, decay, value_error * key.w));
+                    fmaf(old.x, decay, written * key.x), fmaf(old.y, decay, written * key.y),
+                    fmaf(old.z, decay, written * key.z), fmaf(old.w, decay, written * key.w));
                 output += dot(state[i], queries[i]);
             }
-            output = column_sum(output);
+            output = column_sum<COLUMN_LANES>(output);
+            if (RULE == MAMBA2) output = fmaf(args.skips[head], value, output);
             if (part == 0) args.out[u64(position) * args.value_width() + column] = output;
         }
 #pragma unroll
@@ -159,4 +168,12 @@ KERNEL(gated_delta_scan, DELTA_THREADS, 3, GatedDeltaArgs) {
             if (i < quads) own(args.slot(run.to) + column * args.key_size)[i * COLUMN_LANES] = state[i];
         }
     }
+}
+
+KERNEL(gated_delta_scan, RECURRENCE_THREADS, 3, RecurrenceArgs) {
+    scan<GATED_DELTA, 4>(args);
+}
+
+KERNEL(mamba2_scan, RECURRENCE_THREADS, 3, RecurrenceArgs) {
+    scan<MAMBA2, 8>(args);
 }

@@ -1,4 +1,7 @@
-//! Gated DeltaNet. The state is kept in f32, so a row has the same bits however its sequence is chunked.
+//! Recurrent layers. The state is kept in f32, so a row has the same bits however its sequence is chunked.
+
+mod gated_delta;
+mod mamba;
 
 use std::array::from_fn;
 use std::cell::RefCell;
@@ -11,10 +14,8 @@ use super::context::Cpu;
 use super::isa::{Isa, LANES};
 use super::math::{mul_add, sigmoid, sum_of};
 use super::thread_pool::ThreadPool;
-use crate::{DeltaNetShape, GatedDeltaNet, StateRun};
+use crate::{Recurrence, RecurrentShape, Rule, StateRun};
 
-/// This many independent sums are enough to hide the latency of a multiply-add.
-const SUMS: usize = 4;
 const TASK_CHANNELS: usize = 16 * LANES;
 
 thread_local! {
@@ -29,7 +30,7 @@ pub struct States {
 }
 
 impl States {
-    pub(super) fn new(shape: DeltaNetShape, slots: usize) -> Result<Self> {
+    pub(super) fn new(shape: RecurrentShape, slots: usize) -> Result<Self> {
         let is_whole = shape.key_size.is_multiple_of(LANES) && shape.value_size.is_multiple_of(LANES);
         ensure!(is_whole, "the recurrent heads are not a multiple of {LANES}");
         Ok(Self { lines: Lines::zeroed(slots * shape.state_values() / LANES)?, writers: vec![None; slots] })
@@ -74,7 +75,7 @@ impl SharedStates {
         chain: &[StateRun],
         start: usize,
         part: &mut [f32],
-        mut advance: impl FnMut(usize, &mut [f32]),
+        mut advance: impl FnMut(Range<usize>, &mut [f32]),
     ) {
         let length = part.len();
         let place = |slot: u32| {
@@ -88,9 +89,7 @@ impl SharedStates {
                 Some(from) => unsafe { place(from).copy_to_nonoverlapping(part.as_mut_ptr(), length) },
                 None => part.fill(0.0),
             }
-            for row in run.rows.clone() {
-                advance(row, part);
-            }
+            advance(run.rows.clone(), part);
             // SAFETY: in bounds by the assertion, and exclusive by the caller's promise.
             unsafe { place(run.to).copy_from_nonoverlapping(part.as_ptr(), length) };
         }
@@ -103,50 +102,51 @@ fn chain(runs: &[StateRun], first: usize) -> &[StateRun] {
     if runs[first].follows { &[] } else { &runs[first..=first + followers] }
 }
 
-pub fn gated_delta_net<I: Isa>(
+pub fn recurrence<I: Isa>(
     isa: I,
     workers: &ThreadPool,
     x: &mut Rows,
-    delta: &GatedDeltaNet<Cpu>,
+    layer: &Recurrence<Cpu>,
     (states, runs): (&mut States, &[StateRun]),
     out: &mut Rows,
 ) {
-    assert_eq!(x.width(), delta.shape.row_width());
+    assert_eq!(x.width(), layer.shape.row_width());
     states.assert_disjoint(runs);
     let values: &mut [f32] = bytemuck::cast_slice_mut(states.lines.as_mut_slice());
     let states = SharedStates {
         values: values.as_mut_ptr(),
         length: values.len(),
-        slot_values: delta.shape.state_values(),
+        slot_values: layer.shape.state_values(),
     };
-    causal_conv1d(isa, workers, x, delta, (&states, runs));
+    causal_conv1d(isa, workers, x, layer, (&states, runs));
     x.update(workers, &|_, row| {
         isa.enable(
             #[inline(always)]
-            || prepare::<I>(row, delta),
+            || prepare::<I>(row, layer),
         )
     });
-    scan(isa, workers, x, delta.shape, (&states, runs), out);
+    scan(isa, workers, x, layer, (&states, runs), out);
 }
 
 fn causal_conv1d<I: Isa>(
     isa: I,
     workers: &ThreadPool,
     x: &mut Rows,
-    delta: &GatedDeltaNet<Cpu>,
+    layer: &Recurrence<Cpu>,
     (states, runs): (&SharedStates, &[StateRun]),
 ) {
-    let channels = delta.shape.channels();
+    let channels = layer.shape.channels();
     let x = SharedRows::new(x);
     let blocks = Blocks::new(channels, TASK_CHANNELS);
     workers.run(runs.len() * blocks.count(), &|task| {
         let (chain, own) = (chain(runs, task / blocks.count()), blocks.get(task % blocks.count()));
         let width = own.len();
-        let conv_weights: [&[f32]; DeltaNetShape::CONV_KERNEL] =
-            from_fn(|tap| &delta.conv_weights[tap * channels..][own.clone()]);
-        let conv_state = &mut [0.0; (DeltaNetShape::CONV_KERNEL - 1) * TASK_CHANNELS]
-            [..(DeltaNetShape::CONV_KERNEL - 1) * width];
-        let start = delta.shape.matrix_values() + (DeltaNetShape::CONV_KERNEL - 1) * own.start;
+        let conv_weights: [&[f32]; RecurrentShape::CONV_KERNEL] =
+            from_fn(|tap| &layer.conv_weights[tap * channels..][own.clone()]);
+        let biases = &layer.conv_biases[own.clone()];
+        let conv_state = &mut [0.0; (RecurrentShape::CONV_KERNEL - 1) * TASK_CHANNELS]
+            [..(RecurrentShape::CONV_KERNEL - 1) * width];
+        let start = layer.shape.matrix_values() + (RecurrentShape::CONV_KERNEL - 1) * own.start;
         // SAFETY: each task has its own channels, and chains have their own rows and slots.
         isa.enable(
             #[inline(always)]
@@ -156,8 +156,15 @@ fn causal_conv1d<I: Isa>(
                     start,
                     conv_state,
                     #[inline(always)]
-                    |row, conv_state| {
-                        causal_conv1d_row::<I>(x.part(row, own.clone()), conv_weights, conv_state)
+                    |rows, conv_state| {
+                        for row in rows {
+                            causal_conv1d_row::<I>(
+                                x.part(row, own.clone()),
+                                conv_weights,
+                                biases,
+                                conv_state,
+                            );
+                        }
                     },
                 );
             },
@@ -168,38 +175,47 @@ fn causal_conv1d<I: Isa>(
 #[inline(always)]
 fn causal_conv1d_row<I: Isa>(
     x: &mut [f32],
-    conv_weights: [&[f32]; DeltaNetShape::CONV_KERNEL],
+    conv_weights: [&[f32]; RecurrentShape::CONV_KERNEL],
+    biases: &[f32],
     conv_state: &mut [f32],
 ) {
     let width = x.len();
     let (oldest, rest) = conv_state.split_at_mut(width);
     let (older, old) = rest.split_at_mut(width);
-    let old = &mut old[..width];
+    let (old, biases) = (&mut old[..width], &biases[..width]);
     let conv_weights = conv_weights.map(|tap| &tap[..width]);
     for i in 0..width {
-        let sum = mul_add::<I>(conv_weights[1][i], older[i], conv_weights[0][i] * oldest[i]);
+        let sum = mul_add::<I>(
+            conv_weights[1][i],
+            older[i],
+            mul_add::<I>(conv_weights[0][i], oldest[i], biases[i]),
+        );
         let sum = mul_add::<I>(conv_weights[3][i], x[i], mul_add::<I>(conv_weights[2][i], old[i], sum));
         (oldest[i], older[i], old[i], x[i]) = (older[i], old[i], x[i], sum * sigmoid::<I>(sum));
     }
 }
 
-/// L2-normalises the queries and keys, and turns the logits into betas and decays.
+/// Turns the logits into write strengths and decays. The delta rule also L2-normalises its queries and keys.
 #[inline(always)]
-fn prepare<I: Isa>(
-    row: &mut [f32],
-    GatedDeltaNet { shape, decay_rates, decay_biases, .. }: &GatedDeltaNet<Cpu>,
-) {
+fn prepare<I: Isa>(row: &mut [f32], Recurrence { shape, decay_rates, decay_biases, .. }: &Recurrence<Cpu>) {
+    let (strengths, decays) = row[shape.channels()..].split_at_mut(shape.value_heads);
+    for (head, (strength, decay)) in strengths.iter_mut().zip(decays).enumerate() {
+        let logit = *decay + decay_biases[head];
+        let step = logit.max(0.0) + libm::log1pf(libm::expf(-logit.abs()));
+        *decay = libm::expf(-decay_rates[head] * step);
+        *strength = match shape.rule {
+            Rule::GatedDelta => sigmoid::<I>(*strength),
+            Rule::Mamba2 => step,
+        };
+    }
+    if shape.rule == Rule::Mamba2 {
+        return;
+    }
     for (index, head) in row[..2 * shape.key_width()].chunks_mut(shape.key_size).enumerate() {
         let query_scale = if index < shape.key_heads { shape.key_size as f32 } else { 1.0 };
         let factor =
-            1.0 / ((sum_of(head, |value| value * value) + DeltaNetShape::EPSILON) * query_scale).sqrt();
+            1.0 / ((sum_of(head, |value| value * value) + RecurrentShape::EPSILON) * query_scale).sqrt();
         head.iter_mut().for_each(|value| *value *= factor);
-    }
-    let (betas, decays) = row[shape.channels()..].split_at_mut(shape.value_heads);
-    betas.iter_mut().for_each(|beta| *beta = sigmoid::<I>(*beta));
-    for (decay, (decay_rate, bias)) in decays.iter_mut().zip(decay_rates.iter().zip(decay_biases)) {
-        let logit = *decay + bias;
-        *decay = libm::expf(-decay_rate * (logit.max(0.0) + libm::log1pf(libm::expf(-logit.abs()))));
     }
 }
 
@@ -207,10 +223,11 @@ fn scan<I: Isa>(
     isa: I,
     workers: &ThreadPool,
     x: &Rows,
-    shape: DeltaNetShape,
+    layer: &Recurrence<Cpu>,
     (states, runs): (&SharedStates, &[StateRun]),
     out: &mut Rows,
 ) {
+    let shape = layer.shape;
     out.reshape(x.count(), shape.value_width());
     let out = SharedRows::new(out);
     let strips = shape.value_width() / LANES;
@@ -230,56 +247,18 @@ fn scan<I: Isa>(
                         first * size,
                         strip.row_mut(0),
                         #[inline(always)]
-                        |row, strip| {
-                            scan_row(isa, x.row(row), shape, &columns, strip, out.part(row, columns.clone()));
+                        |rows, strip| match shape.rule {
+                            Rule::Mamba2 => mamba::scan(isa, (x, rows), layer, &columns, strip, &out),
+                            Rule::GatedDelta => {
+                                for row in rows {
+                                    let out = out.part(row, columns.clone());
+                                    gated_delta::scan_row(isa, x.row(row), shape, &columns, strip, out);
+                                }
+                            }
                         },
                     );
                 },
             );
         });
     });
-}
-
-#[inline(always)]
-fn scan_row<I: Isa>(
-    isa: I,
-    row: &[f32],
-    shape: DeltaNetShape,
-    columns: &Range<usize>,
-    strip: &mut [f32],
-    out: &mut [f32],
-) {
-    let head = columns.start / shape.value_size;
-    let key_start = head / (shape.value_heads / shape.key_heads) * shape.key_size;
-    let [queries, keys] =
-        [0, shape.key_width()].map(|start| row[start + key_start..][..shape.key_size].as_chunks::<SUMS>().0);
-    let (beta, decay) = (row[shape.channels() + head], row[shape.channels() + shape.value_heads + head]);
-    let values = &row[2 * shape.key_width()..][columns.clone()];
-    let strip = strip.as_chunks_mut::<LANES>().0.as_chunks_mut::<SUMS>().0;
-
-    let zero = isa.splat(0.0);
-    let mut value_error = [0.0; LANES];
-    let mut sums = [zero; SUMS];
-    for (lines, keys) in strip.iter().zip(keys) {
-        for i in 0..SUMS {
-            sums[i] = isa.mul_add(isa.load(&lines[i]), isa.splat(keys[i]), sums[i]);
-        }
-    }
-    isa.store(isa.add(isa.add(sums[0], sums[1]), isa.add(sums[2], sums[3])), &mut value_error);
-    for (predicted, value) in value_error.iter_mut().zip(values) {
-        *predicted = beta * (value - decay * *predicted);
-    }
-
-    let value_error = isa.load(&value_error);
-    let decay = isa.splat(decay);
-    let mut sums = [zero; SUMS];
-    for (lines, (keys, queries)) in strip.iter_mut().zip(keys.iter().zip(queries)) {
-        for i in 0..SUMS {
-            let line =
-                isa.mul_add(isa.load(&lines[i]), decay, isa.mul_add(value_error, isa.splat(keys[i]), zero));
-            isa.store(line, &mut lines[i]);
-            sums[i] = isa.mul_add(line, isa.splat(queries[i]), sums[i]);
-        }
-    }
-    isa.store(isa.add(isa.add(sums[0], sums[1]), isa.add(sums[2], sums[3])), &mut out.as_chunks_mut().0[0]);
 }

@@ -1,4 +1,4 @@
-//! The check of Gated DeltaNet.
+//! The check of the recurrent layers.
 
 use std::ops::Range;
 
@@ -7,7 +7,7 @@ use candle_core::Tensor;
 
 use super::probe::{Probe, skipped_rows};
 use super::tensors::random;
-use crate::{Batch, DeltaNetShape, GatedDeltaNet, Row};
+use crate::{Batch, Recurrence, RecurrentShape, Row};
 
 /// Each run's rows, and the slots that it goes from and to.
 type Runs = &'static [(usize, Option<u32>, u32)];
@@ -20,16 +20,18 @@ const STEPS: [Runs; 3] = [
 ];
 const SLOTS: usize = 6;
 
-pub fn gated_delta_net<B: Probe>(
+pub fn recurrence<B: Probe>(
     backend: &B,
-    shape: DeltaNetShape,
+    shape: RecurrentShape,
     large_offsets: bool,
 ) -> Result<impl Fn(&Range<usize>) -> Result<Vec<Tensor>>> {
     let first = skipped_rows(large_offsets, shape.state_values());
     let vector = |values: Tensor| backend.vector(&values.flatten_all()?);
-    let delta = GatedDeltaNet {
+    let layer = Recurrence {
         shape,
-        conv_weights: vector(random(1, DeltaNetShape::CONV_KERNEL, shape.channels())?)?,
+        conv_weights: vector(random(1, RecurrentShape::CONV_KERNEL, shape.channels())?)?,
+        conv_biases: vector(random(7, 1, shape.channels())?)?,
+        skips: vector(random(8, 1, shape.value_heads)?)?,
         // The decay is slow enough that a state from the wrong slot shows many rows later.
         decay_rates: vector((random(2, 1, shape.value_heads)?.abs()? * 0.1)?)?,
         decay_biases: vector(random(3, 1, shape.value_heads)?)?,
@@ -47,9 +49,9 @@ pub fn gated_delta_net<B: Probe>(
             let mut plan = B::Plan::default();
             let mut out = backend.empty()?;
             let mut x = backend.upload(&random(seed, batch.rows.len(), shape.row_width())?)?;
-            backend.gated_delta_net(
+            backend.recurrence(
                 &mut x,
-                &delta,
+                &layer,
                 &mut states,
                 &backend.begin(&batch, &[], &mut plan)?,
                 &mut out,
