@@ -28,13 +28,13 @@ fn every_spelling_of_shared_indexers_gives_the_same_layers() {
         Vec::from_iter(layers.iter().map(|layer| layer.borrows_selection()))
     };
     for changes in [
-        json!({"indexer_types": ["full", "shared", "full", "shared"]}),
-        json!({"index_topk_pattern": "FSFS"}),
+        json!({"indexer_types": ["full", "shared", "full"]}),
+        json!({"index_topk_pattern": "FSF"}),
         json!({"index_topk_freq": 2, "index_skip_topk_offset": 1}),
     ] {
-        assert_eq!(shared(changes), [false, true, false, true]);
+        assert_eq!(shared(changes), [false, true, false]);
     }
-    assert_eq!(shared(json!({})), [false; 4]);
+    assert_eq!(shared(json!({})), [false; 3]);
 }
 
 #[test]
@@ -42,8 +42,8 @@ fn a_latent_layer_caches_its_latent_and_rope_key_alone() {
     let bytes =
         |name: &str| model::cost_from_config(&tiny_files(name), None).unwrap().cache_bytes_per_token();
     assert_eq!(bytes("deepseek3"), 2 * (32 + 16) * 2);
-    // Two of its four layers also keep an indexer's key.
-    assert_eq!(bytes("glm5"), (4 * (32 + 16) + 2 * 32) * 2);
+    // Two of its three layers also keep an indexer's key.
+    assert_eq!(bytes("glm5"), (3 * (32 + 16) + 2 * 32) * 2);
 }
 
 #[test]
@@ -78,7 +78,7 @@ fn what_is_not_implemented_or_does_not_fit_is_refused_by_name() {
         ("deepseek3", json!({"moe_layer_freq": 2}), "moe_layer_freq"),
         ("deepseek3", json!({"q_lora_rank": null}), "no tensor model.layers.0.self_attn.q_proj.weight"),
         ("deepseek32", json!({"index_head_dim": 8}), "cannot hold"),
-        ("glm5", json!({"indexer_types": ["shared", "full", "full", "full"]}), "no indexer"),
+        ("glm5", json!({"indexer_types": ["shared", "full", "full"]}), "no indexer"),
         ("glm5", json!({"indexer_rope_interleave": false}), "indexer_rope_interleave"),
         ("nemotron", json!({"hybrid_override_pattern": "MEE*-ME"}), "follows no mixer"),
         ("nemotron", json!({"hybrid_override_pattern": "MEM*-"}), "the weights have 7 layers"),

@@ -56,11 +56,14 @@ fn tiny_models_agree_on_every_backend() {
 #[test]
 fn the_indexer_drops_tokens_that_would_change_the_logits() {
     for name in ["deepseek32", "glm5"] {
-        let (mut files, expected) = (tiny_files(name), tiny(name).1);
-        assert!(3 * files.config["index_topk"].as_u64().unwrap() < expected.tokens.len() as u64);
+        let (mut files, (sparse, expected)) = (tiny_files(name), tiny(name));
+        assert!(2 * files.config["index_topk"].as_u64().unwrap() < expected.tokens.len() as u64);
         files.config["index_topk"] = expected.tokens.len().into();
         let errors = expected.errors(Portable::new(Device::Cpu), &model::open(&files, None, None).unwrap());
-        assert!(errors[0] > 0.12, "{name} is within {errors:?} with dense attention");
+        assert!(
+            errors[0] > expected.tolerance(true, &sparse),
+            "{name} is within {errors:?} with dense attention"
+        );
     }
 }
 

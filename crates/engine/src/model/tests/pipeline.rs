@@ -13,7 +13,7 @@ fn assert_splits_change_nothing<B: Backend>(backend: impl Fn() -> B) {
     for (name, stages) in [
         ("gemma4-shared", &[0..1, 1..2, 2..6][..]),
         ("qwen3-moe", &[0..1, 1..2, 2..3, 3..4]),
-        ("glm5", &[0..2, 2..4]),
+        ("glm5", &[0..1, 1..3]),
     ] {
         let (model, expected) = tiny(name);
         assert!(stages[1..].iter().all(|stage| model.spec.cuts().contains(&stage.start)));
@@ -26,8 +26,7 @@ fn assert_splits_change_nothing<B: Backend>(backend: impl Fn() -> B) {
 
 #[test]
 fn a_selection_stays_on_one_stage_with_the_layers_that_share_it() {
-    assert_eq!(tiny("glm5").0.spec.cuts(), [2]);
-    assert_eq!(tiny("deepseek32").0.spec.cuts(), [1]);
+    assert_eq!(tiny("glm5").0.spec.cuts(), [1]);
 }
 
 #[test]

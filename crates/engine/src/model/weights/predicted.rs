@@ -73,8 +73,8 @@ impl PredictedTensors {
         if Pattern::any_matches(&self.ignored, &modules) {
             return None;
         }
-        // The embedding is no linear layer, and the head is quantised only on request.
-        let is_usual = name.starts_with("layers.");
+        // The embedding is no linear layer, and the head and the routers are quantised only on request.
+        let is_usual = name.starts_with("layers.") && !name.ends_with(".gate.weight");
         let named = self.rules.iter().position(|(targets, _)| Pattern::any_matches(targets, &modules));
         let takes_all =
             |(_, rule): &(_, Rule)| is_usual && rule.targets.iter().any(|target| target == EVERY_MATRIX);
