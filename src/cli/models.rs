@@ -31,17 +31,26 @@ pub fn execute(Arguments { json }: Arguments) -> Result<ExitCode, Failure> {
             family.checked_on.map_or("tiny weights".to_owned(), |model| format!("real weights ({model})"));
         vec![family.covers.to_owned(), family.model_types.join(", "), checked]
     });
-    let presets = Preset::all().map(|Preset { name, model, weights_gib, tool_format, .. }| {
-        vec![
-            name,
-            model,
-            format!("{weights_gib} GiB"),
-            tool_format.map(|format| format!("--tool-format {format}")).unwrap_or_default(),
-        ]
-    });
+    let presets =
+        Preset::all().map(|Preset { name, model, download_gib, weights_gib, tool_format, .. }| {
+            vec![
+                name,
+                model,
+                format!("{download_gib} GiB"),
+                format!("{weights_gib} GiB"),
+                tool_format.map(|format| format!("--tool-format {format}")).unwrap_or_default(),
+            ]
+        });
+    let preset_columns = [
+        Column::text("Preset"),
+        Column::text("Hub id"),
+        Column::figure("Download"),
+        Column::figure("In memory"),
+        Column::text("Settings"),
+    ];
     let tables = [
         Table::new("Families", ["Family", "model_type", "Logits checked on"].map(Column::text), families),
-        Table::new("Presets", ["Preset", "Hub id", "Weights", "Settings"].map(Column::text), presets),
+        Table::new("Presets", preset_columns, presets),
     ];
     print(&tables.map(|table| table.terminal(0, terminal_width())).join("\n\n")).map(|()| ExitCode::SUCCESS)
 }

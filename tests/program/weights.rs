@@ -101,6 +101,11 @@ fn the_listed_presets_name_hub_models() {
     assert_eq!([checked("smollm3"), checked("gpt_oss")], ["real", "tiny"]);
     let presets = listing["presets"].as_array().unwrap();
     assert_eq!(presets.len(), fs::read_dir(in_project("models")).unwrap().count());
+    // Sarvam stores f32, which takes half as much in memory.
+    let sarvam = presets.iter().find(|preset| preset["name"] == "sarvam-30b").unwrap();
+    assert_eq!(["download_gib", "weights_gib"].map(|key| sarvam[key].as_u64()), [Some(120), Some(60)]);
+    let row = text.lines().find(|line| line.contains("sarvamai/sarvam-30b ")).unwrap();
+    assert_eq!(row.split_whitespace().skip(2).collect::<Vec<_>>(), ["120", "GiB", "60", "GiB"]);
     for preset in presets {
         let [name, model] = ["name", "model"].map(|key| preset[key].as_str().unwrap());
         assert!(text.contains(model));

@@ -13,7 +13,10 @@ pub struct Preset {
     pub name: String,
     pub model: String,
     pub revision: String,
-    /// The approximate size of the weights in bf16.
+    /// The approximate size of the weights' files.
+    pub download_gib: u32,
+    /// The approximate size of the text model's weights in memory, where floats are bf16 and quantised
+    /// weights stay narrow.
     pub weights_gib: u32,
     /// The default of `--tool-format`.
     pub tool_format: Option<String>,
