@@ -53,24 +53,32 @@ LLAMA_CPP = Package(
 # The templates, keyed by the tool-call dialect that should be detected in them.
 WITH_TOOLS: dict[str | None, str] = {
     "hermes": "qwen2_5 qwen3 qwen3_instruct_2507 qwen3_thinking_2507 Qwen-QwQ-32B ibm-granite-granite-4.0 "
-    "ibm-granite-granite-4.1 NousResearch-Hermes-3-Llama-3.1-8B-tool_use",
-    "qwen-xml": "qwen3_coder qwen3_5_think qwen3_5_nothink qwen3_6 nemotron_3_nano",
+    "qwen3_vl ibm-granite-granite-4.1 NousResearch-Hermes-3-Llama-3.1-8B-tool_use",
+    "qwen-xml": "qwen3_coder qwen3_5_think qwen3_5_nothink qwen3_6 qwen3_6_v2 qwen3_8 qwen3_8_v2 "
+    "qwen3_coder_next nemotron_3_nano nemotron_3_super nemotron_3_ultra nemotron_3_5_lightning",
     "llama3": "llama3_1 llama3_2 meta-llama-Llama-3.3-70B-Instruct",
     "mistral": "mistralai-Mistral-Nemo-Instruct-2407 Mistral-Small-3.2-24B-Instruct-2506 "
-    "mistralai-Ministral-3-14B-Reasoning-2512 mistral_medium_3_5",
+    "mistralai-Ministral-3-14B-Reasoning-2512 mistral_medium_3_5 mistral_medium_3_5_v2 mistral_large_4",
     "gemma4": "gemma4 gemma4_v2 gemma4_v3 gemma4_v4 gemma4_v5 gemma4_v6 gemma4_v7 gemma4_v8 gemma4_v9 "
     "gemma4_v10 google-gemma-4-31B-it",
     "phi4": "phi4_mini phi4_mini_reasoning",
     "granite3": "ibm-granite-granite-3.3-2B-Instruct",
     "cohere": "CohereForAI-c4ai-command-r7b-12-2024-tool_use Cohere2MoE",
     "harmony": "gptoss openai-gpt-oss-120b",
-    "glm": "glm4moe GLM-4.6 glm4_7",
+    "glm": "glm4moe GLM-4.6 glm4_7 GLM-4.7-Flash glm5 glm5_1 glm5_2 glm5_3",
     "pythonic": "lfm2 LFM2.5-8B-A1B",
+    "nemotron": "NVIDIA-Nemotron-Nano-v2",
+    "dsml": "deepseek-ai-DeepSeek-V3.2",
+    "kimi": "moonshotai-Kimi-K2",
+    "minimax": "MiniMax-M2",
+    "muse": "muse_glimmer muse_glimmer_v2",
 }
 # These need `--tool-format prompt`. This copy of SmolLM3's has had its tools taken out.
 WITHOUT_TOOLS: dict[str | None, str] = {
-    None: "gemma3 phi4 smollm2 llama3 mistral HuggingFaceTB-SmolLM3-3B",
+    None: "gemma3 phi4 smollm2 llama3 mistral mistral_v2 HuggingFaceTB-SmolLM3-3B",
     "cohere": "cohere2",
+    "deepseek3": "deepseekv3 deepseekv3_v2 deepseekv3_v3 deepseekv3_v4 deepseek_r1_distill",
+    "deepseek3.1": "deepseekv3_v5 deepseekv3_v6",
 }
 
 
@@ -129,6 +137,11 @@ def histories(messages: list[Json]) -> Iterator[list[Json]]:
             reasoning = dict.fromkeys(["reasoning_content", "thinking"], "\n₹ पहले देखें। ")
             message.update(reasoning, content="", tool_calls=message["tool_calls"][:1])
     yield reasoned
+    serialised = copy.deepcopy(messages)
+    for message in serialised:
+        for call in message.get("tool_calls", []):
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    yield serialised
     yield [message for message in messages if message["role"] != "tool" and "tool_calls" not in message]
 
 

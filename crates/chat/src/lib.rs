@@ -3,7 +3,7 @@
 //! [`Chat`] is the entry point. It is made of four parts:
 //! - `folder` reads the configs of a model and of its adapter;
 //! - `template` renders a conversation, and makes up for each template's quirks;
-//! - `tokenizer` loads the tokenizer as `transformers` does, or builds it from a GGUF file;
+//! - `tokenizer` loads the tokenizer as `transformers` does, or builds it from a GGUF or tiktoken file;
 //! - `dialect` parses reasoning and tool calls out of a model's text.
 
 mod chat;

@@ -4,6 +4,7 @@ use anyhow::Result;
 
 use super::{Chat, Prompt};
 use crate::dialect::Dialect;
+use crate::template::probe;
 
 /// The tokens that open and close a model's reasoning.
 #[derive(Clone, Debug)]
@@ -23,14 +24,16 @@ impl Chat {
         let Prompt { text, mut tokens, opens_reasoning, .. } = prompt;
         let source = &self.template.source;
         let ending = text.trim_end();
-        let wrapper =
-            wrappers.iter().map(|[open, _]| *open).find(|open| source.contains(open)).unwrap_or_default();
+        // An answer in channels needs its header, even where the template joins that from parts.
+        let is_used = |open: &&str| self.dialect.has_channels() || source.contains(open);
+        let wrapper = wrappers.iter().map(|[open, _]| *open).find(is_used).unwrap_or_default();
         if !wrapper.is_empty() && ending.ends_with(wrapper) {
             return Ok((tokens, None));
         }
         let is_off = self.template.has_thinking_off() || ending.ends_with(thinking.close);
         let may_reason = opens_reasoning || !is_off && source.contains(thinking.open);
-        let after_reasoning = format!("{}{wrapper}", thinking.separator);
+        let separator = if opens_reasoning && self.answers_at_closer() { "" } else { thinking.separator };
+        let after_reasoning = format!("{separator}{wrapper}");
 
         let close = self.tokenizer.token_to_id(thinking.close).filter(|_| may_reason);
         // A channel's header is several tokens, too many to leave to the model's choice.
@@ -51,5 +54,12 @@ impl Chat {
         }
         let separator = self.encode(&after_reasoning)?;
         Ok((tokens, Some(ReasoningTokens { open, close, separator, opened_by_prompt })))
+    }
+
+    /// Whether the template puts nothing between reasoning and speech, as GLM's have since 4.7.
+    fn answers_at_closer(&self) -> bool {
+        let round = probe::round(1, &[("reasoning", probe::REASONING), ("content", probe::SPEECH)]);
+        let joined = [self.dialect.thinking.close, probe::SPEECH].concat();
+        self.render_probe(&round, &[probe::tool()]).is_ok_and(|text| text.contains(&joined))
     }
 }

@@ -9,7 +9,7 @@ use crate::dialect::{Dialect, to_json};
 use crate::template::probe;
 use crate::template::quirks::ToolPlace;
 
-const PROMPT_REMEDY: &str = "choose a model trained to call tools, or add --tool-format prompt";
+const PROMPT_REMEDY: &str = "choose a model trained to call tools, give a template for them with --chat-template, or add --tool-format prompt";
 const CALL_INSTRUCTION: &str = "its instruction for calls when there is a system prompt";
 
 impl Chat {

@@ -306,3 +306,51 @@ fn a_template_that_never_opens_the_reply_is_refused() {
         .is_refused(&["add_generation_prompt"]);
     with_opening("{{ '<|turn|>assistant\\n' }}").chat().check_tool_use().unwrap();
 }
+
+/// A Kimi folder whose `tiktoken.model` has each byte, and then the `more` lines.
+fn kimi(more: &str) -> Folders {
+    let digits = Vec::from_iter(('A'..='Z').chain('a'..='z').chain('0'..='9').chain(['+', '/']));
+    let line = |byte: usize| format!("{}{}== {byte}\n", digits[byte / 4], digits[byte % 4 * 16]);
+    let config =
+        json!({"eos_token": "[EOS]", "added_tokens_decoder": {"262": {"content": "[EOS]", "special": true}}});
+    let folders = Folders::new()
+        .with("base/config.json", json!({"model_type": "kimi_k2"}))
+        .with("base/tokenizer_config.json", config)
+        .with("base/tiktoken.model", (0..256).map(line).collect::<String>() + more);
+    fs::remove_file(folders.0.path().join("base/tokenizer.json")).unwrap();
+    folders
+}
+
+#[test]
+fn kimis_tokenizer_is_built_from_its_ranks() {
+    // The tokens are `bc`, `ab`, `34`, and `a` with the first byte of a Han character.
+    let chat = kimi("YmM= 256\nYWI= 257\nMzQ= 258\nYeQ= 259\n").chat();
+    assert_eq!(
+        chat.encode("abc ab1234[EOS]a中").unwrap(),
+        [97, 256, 32, 257, 49, 50, 51, 52, 262, 97, 228, 184, 173]
+    );
+    assert_eq!(chat.decode(&chat.encode("शेष\u{ad} ₹\n[EOS]").unwrap()).unwrap(), "शेष\u{ad} ₹\n");
+    assert!(chat.origin.file.ends_with("tiktoken.model") && chat.origin.added.is_empty());
+}
+
+#[test]
+fn a_damaged_or_unknown_tiktoken_file_is_refused() {
+    for (more, cause) in [("YWI= 300", "line 257"), ("Y*I= 256", "line 257"), ("YQ== 256", "twice")] {
+        kimi(more).is_refused(&["tiktoken.model", cause]);
+    }
+    kimi("").with("base/tiktoken.model", "YQ== 0").is_refused(&["some byte"]);
+    let far = json!({"added_tokens_decoder": {"900": {"content": "[EOS]"}}});
+    kimi("").with("base/tokenizer_config.json", far).is_refused(&["the id 900"]);
+    kimi("").with("base/config.json", "{}").is_refused(&["no tokenizer.json"]);
+}
+
+#[test]
+fn what_only_a_makers_python_code_writes_is_named() {
+    let typescript =
+        Folders::new().with("base/chat_template.jinja", format!("{{{{ tools_ts_str }}}}{TEMPLATE}"));
+    assert!(typescript.chat().notes()[0].contains("TypeScript"));
+
+    let deepseek = Folders::new().with("base/config.json", json!({"model_type": "deepseek_v32"}));
+    fs::remove_file(deepseek.0.path().join("base/chat_template.jinja")).unwrap();
+    deepseek.is_refused(&["no chat template", "deepseek-ai-DeepSeek-V3.2.jinja with --chat-template"]);
+}

@@ -5,6 +5,10 @@ use tokenizers::AddedToken;
 
 use super::Chat;
 
+/// The note for Kimi K2.5's template, which falls back on JSON without the variable `tools_ts_str`.
+const PLAIN_TOOLS: &str =
+    "is shown any tools as JSON, where its tokenizer's own code would declare them in TypeScript.";
+
 impl Chat {
     /// The tokens that the tokenizer's configs add and that a prompt can hold. Released models list
     /// markers for sound and images there, which change nothing.
@@ -47,6 +51,7 @@ impl Chat {
         ];
         let lists = lists.into_iter().filter(|(_, items)| !items.is_empty());
         let lists = lists.map(|(start, items)| format!("{start}: {}.", items.join(", ")));
-        self.origin.splitting.note.iter().cloned().chain(lists).collect()
+        let plain_tools = self.template.source.contains("tools_ts_str").then(|| PLAIN_TOOLS.to_owned());
+        self.origin.splitting.note.iter().cloned().chain(plain_tools).chain(lists).collect()
     }
 }

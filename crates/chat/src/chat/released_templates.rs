@@ -118,7 +118,7 @@ fn each_is_refused_without_its_generation_prompt_unless_it_needs_none() {
 #[ignore = "needs scripts/released_templates.py"]
 fn each_ends_a_turn_at_its_own_marker_and_at_no_other() {
     // Whatever looks like a marker is made one token.
-    let marker = regex::Regex::new(r"<[^<>\s'\x22=]+>|\[/?[A-Z_]+\]").unwrap();
+    let marker = regex::Regex::new(r"<[^<>\s'\x22=]+>|\[/?[A-Z_]+\]|\[e~\[").unwrap();
     check_each(|row| {
         let mut chat = candidate(row);
         let found = marker.find_iter(&chat.template.source).map(|found| found.as_str());
@@ -219,6 +219,39 @@ fn gemma4_is_prompted_inside_its_turn_after_text_with_a_call() {
 
 #[test]
 #[ignore = "needs scripts/released_templates.py"]
+fn deepseek_reads_its_own_call_once_the_tools_are_described() {
+    check_each(|row| {
+        if !str_of(&row["dialect"]).starts_with("deepseek") {
+            return Ok(());
+        }
+        let source = format!("{{{{ tools | tojson }}}}{}", str_of(&row["source"]));
+        chat_with(&source, &ChatOptions::default())?.check_tool_use()
+    });
+}
+
+#[test]
+#[ignore = "needs scripts/released_templates.py"]
+fn a_judge_is_led_from_its_reasoning_to_its_answer_as_its_template_writes() {
+    let templates = templates();
+    for (name, expected) in [
+        ("glm4moe", Some("\n")),
+        ("glm5_2", Some("")),
+        ("qwen3_8", Some("\n\n")),
+        ("MiniMax-M2", Some("\n\n")),
+        ("deepseekv3", Some("\n\n")),
+        ("deepseekv3_v5", None),
+        ("moonshotai-Kimi-K2", None),
+        ("muse_glimmer_v2", Some("<|start|>assistant to=user<|message|>")),
+    ] {
+        let chat = chat_with(&str_of(&named(&templates, name)["source"]), &ChatOptions::default()).unwrap();
+        let (_, reasoning) = chat.prefill_answer(chat.prompt(&probe::opening(), &[], DATE).unwrap()).unwrap();
+        let separator = reasoning.map(|reasoning| chat.decode(&reasoning.separator).unwrap());
+        assert_eq!(separator.as_deref(), expected, "{name}");
+    }
+}
+
+#[test]
+#[ignore = "needs scripts/released_templates.py"]
 fn thinking_can_be_switched_where_the_model_has_both_modes() {
     let templates = templates();
     for (name, opens_when_on) in [
@@ -228,6 +261,10 @@ fn thinking_can_be_switched_where_the_model_has_both_modes() {
         ("gemma4_v10", false),
         ("glm4moe", false),
         ("glm4_7", true),
+        ("glm5_2", true),
+        ("qwen3_8", true),
+        ("nemotron_3_nano", true),
+        ("deepseek-ai-DeepSeek-V3.2", true),
     ] {
         let [off, on] = [false, true].map(|on| {
             let options = ChatOptions { thinking: Some(on), ..ChatOptions::default() };

@@ -29,7 +29,7 @@ pub fn chat_with(source: &str, options: &ChatOptions) -> Result<Chat> {
     let markers = DIALECTS
         .iter()
         .flat_map(|dialect| dialect.stops.iter().chain([&dialect.thinking.open, &dialect.thinking.close]));
-    let markers = markers.filter(|marker| !marker.contains("analysis")).chain(&["<BOS>", "<|tool_call>"]);
+    let markers = markers.filter(|marker| !marker.contains("<|message|>")).chain(&["<BOS>", "<|tool_call>"]);
     tokenizer.add_special_tokens(markers.map(|marker| tokenizers::AddedToken::from(*marker, true))).unwrap();
     // Llama's and Gemma's tokenizers also add BOS unless they are told not to.
     let bos = ("<BOS>", tokenizer.token_to_id("<BOS>").unwrap());
@@ -157,6 +157,12 @@ fn a_judge_reasons_in_its_own_markers() {
         ("<think>", "<think></think>", "<think></think>"),
         ("<|tool_call><|channel>", "", "|<|channel>…<channel|>"),
         ("<|tool_call><|channel>", "<|channel>thought\n", "<|channel>thought\n|…<channel|>"),
+        (
+            "<atem:function_calls> to=self<|message|>",
+            "",
+            " to=self<|message|>|…<|eom|><|start|>assistant to=user<|message|>",
+        ),
+        ("<minimax:tool_call>", "<think>\n", "<think>\n|…</think>\n\n"),
         ("[TOOL_CALLS][THINK]", "", "|[THINK]…[/THINK]"),
         ("[TOOL_CALLS]", "", ""),
         ("<|START_RESPONSE|>", "", "<|START_RESPONSE|>"),

@@ -42,6 +42,18 @@ impl<'a> Cursor<'a> {
         Some(before)
     }
 
+    /// Takes the text before the first of `markers`, and that marker if there is one. Each starts with `<`.
+    pub fn until_any(&mut self, markers: &[&'static str]) -> (&'a str, Option<&'static str>) {
+        let text = self.take_rest();
+        for (at, _) in text.match_indices('<') {
+            if let Some(marker) = markers.iter().find(|marker| text[at..].starts_with(**marker)) {
+                self.rest = &text[at + marker.len()..];
+                return (&text[..at], Some(marker));
+            }
+        }
+        (text, None)
+    }
+
     pub fn take_rest(&mut self) -> &'a str {
         std::mem::take(&mut self.rest)
     }

@@ -57,9 +57,12 @@ fn reply(dialect: &Dialect, reasons: bool, speaks: bool, calls: &str) -> Option<
         text = [thinking.open, thinking.label, THOUGHT, thinking.close, thinking.separator].concat();
     }
     if speaks {
-        let [open, close] = match dialect.has_channels() && !calls.is_empty() {
-            true => ["<|channel|>commentary<|message|>", "<|end|><|start|>assistant"],
-            false => dialect.wrappers.first().copied().unwrap_or_default(),
+        let [open, close] = match dialect.name {
+            "harmony" if !calls.is_empty() => {
+                ["<|channel|>commentary<|message|>", "<|end|><|start|>assistant"]
+            }
+            "muse" if !calls.is_empty() => [" to=user<|message|>", "<|eom|><|start|>assistant"],
+            _ => dialect.wrappers.first().copied().unwrap_or_default(),
         };
         text.extend([open, SPEECH, close]);
     }
@@ -152,9 +155,9 @@ fn a_repeated_parameter_must_repeat_its_value() {
     for (second, expected) in [("AC-1", "||f{'text': 'AC-1'}"), ("AC-2", "|TEXT|!")] {
         let arguments = object! { "text" => "AC-1", "again" => second };
         let calls = [object! { "name" => "f", "arguments" => arguments }];
-        for name in ["qwen-xml", "glm", "gemma4", "pythonic"] {
+        for name in ["qwen-xml", "glm", "gemma4", "pythonic", "minimax", "dsml", "muse"] {
             let text = Dialect::named(name).unwrap().write(&calls).replace("again", "text");
-            assert_read(name, &[(&text, expected)]);
+            assert_read(name, &[(text.trim_start(), expected)]);
         }
     }
 }

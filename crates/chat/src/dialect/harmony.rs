@@ -4,34 +4,22 @@
 use ibb_pyjson::Value;
 
 use super::call::{Call, join, schema_of, suffixes_after_tools, to_json, tool_call};
+use super::channel::{MESSAGE, ROLE, START, body, push_speech, take_reasoning};
 use super::cursor::Cursor;
 use super::parts::Parts;
 
 pub const TO_FUNCTION: &str = "to=functions.";
-const START: &str = "<|start|>";
 const CHANNEL: &str = "<|channel|>";
 const CONSTRAIN: &str = "<|constrain|>";
-const MESSAGE: &str = "<|message|>";
 const ENDS: [&str; 3] = ["<|end|>", "<|call|>", "<|return|>"];
+/// A header starts with one of these.
+const STARTS: [&str; 2] = [START, CHANNEL];
 /// These markers have no place in a message's body.
 pub const MARKERS: [&str; 4] = [START, CHANNEL, CONSTRAIN, MESSAGE];
 
-const ROLE: &str = "assistant";
 const ANALYSIS: &str = "analysis";
 const CHANNELS: [&str; 3] = [ANALYSIS, "commentary", "final"];
 const BODY_TYPES: [&str; 2] = ["json", "code"];
-
-/// Takes the text before the first of `markers`, and that marker if there is one.
-fn until_any<'a>(cursor: &mut Cursor<'a>, markers: &[&'static str]) -> (&'a str, Option<&'static str>) {
-    let text = cursor.take_rest();
-    for (at, _) in text.match_indices("<|") {
-        if let Some(marker) = markers.iter().find(|marker| text[at..].starts_with(**marker)) {
-            cursor.rest = &text[at + marker.len()..];
-            return (&text[..at], Some(marker));
-        }
-    }
-    (text, None)
-}
 
 /// A parsed header. Its markers may be missing or repeated, since its words are unambiguous without them.
 #[derive(Default)]
@@ -48,7 +36,7 @@ impl<'a> Header<'a> {
         let mut header = Self::default();
         let mut cursor = Cursor { rest: text };
         while !cursor.is_at_end() {
-            let segment = until_any(&mut cursor, &[START, CHANNEL, CONSTRAIN]).0;
+            let segment = cursor.until_any(&[START, CHANNEL, CONSTRAIN]).0;
             let channels = header.channels.len();
             let stray_text = segment.split_whitespace().filter(|word| !header.take(word)).count();
             if stray_text > 0 {
@@ -97,7 +85,7 @@ pub fn split<'a>(text: &'a str, tools: &[Value], reasoning_opened: bool) -> Part
     let mut parts = Parts::default();
     let mut cursor = Cursor { rest: text };
     if reasoning_opened {
-        take_reasoning(&mut cursor, &mut parts);
+        take_reasoning(&mut cursor, &ENDS, &mut parts);
     }
     while !cursor.is_at_end() {
         let is_first = cursor.rest.len() == text.len();
@@ -105,7 +93,7 @@ pub fn split<'a>(text: &'a str, tools: &[Value], reasoning_opened: bool) -> Part
             cursor.eat(ROLE);
         }
         let message = cursor.rest;
-        let (head, end) = until_any(&mut cursor, &[MESSAGE, ENDS[0], ENDS[1], ENDS[2]]);
+        let (head, end) = cursor.until_any(&[MESSAGE, ENDS[0], ENDS[1], ENDS[2]]);
         if end != Some(MESSAGE) {
             if is_first && end == Some(ENDS[0]) && !head.contains(CHANNEL) && !head.contains("to=") {
                 // A closing marker without an opener ends reasoning.
@@ -124,7 +112,8 @@ pub fn split<'a>(text: &'a str, tools: &[Value], reasoning_opened: bool) -> Part
                     .then(|| vec![call])
             });
             if !is_call {
-                push_speech(&message[..head.len() + MESSAGE.len() + body(&mut cursor).len()], &mut parts);
+                let body = body(&mut cursor, &ENDS, &STARTS);
+                push_speech(&message[..head.len() + MESSAGE.len() + body.len()], &mut parts);
                 parts.garbled = true;
                 continue;
             }
@@ -136,8 +125,8 @@ pub fn split<'a>(text: &'a str, tools: &[Value], reasoning_opened: bool) -> Part
         if header.recipients.is_empty() {
             parts.garbled |= header.channels.len() > 1;
             match header.channels.last() {
-                Some(&ANALYSIS) => take_reasoning(&mut cursor, &mut parts),
-                _ => push_speech(body(&mut cursor), &mut parts),
+                Some(&ANALYSIS) => take_reasoning(&mut cursor, &ENDS, &mut parts),
+                _ => push_speech(body(&mut cursor, &ENDS, &STARTS), &mut parts),
             }
         }
     }
@@ -158,28 +147,6 @@ fn keep_bodiless<'a>(text: &'a str, is_last: bool, parts: &mut Parts<'a>) {
     } else {
         push_speech(text, parts);
     }
-}
-
-/// Speech also ends where a header starts, so that a missing `<|end|>` lets no reasoning into it.
-fn body<'a>(cursor: &mut Cursor<'a>) -> &'a str {
-    let text = cursor.rest;
-    let (body, end) = until_any(cursor, &[ENDS[0], ENDS[1], ENDS[2], START, CHANNEL]);
-    if matches!(end, Some(START | CHANNEL)) {
-        cursor.rest = &text[body.len()..];
-    }
-    body
-}
-
-fn take_reasoning<'a>(cursor: &mut Cursor<'a>, parts: &mut Parts<'a>) {
-    let (body, end) = until_any(cursor, &ENDS);
-    parts.reasoning.push(body);
-    parts.unclosed_reasoning = end.is_none();
-    // If the reasoning lacks its own end marker, it has swallowed the next message.
-    parts.garbled |= end.is_some() && body.contains(MESSAGE);
-}
-
-fn push_speech(text: &str, parts: &mut Parts) {
-    parts.speech.extend(["\n", text]);
 }
 
 pub fn write(calls: &[Call]) -> String {

@@ -1,4 +1,5 @@
-//! The dialects whose calls are JSON: `hermes`, `phi4`, `granite3`, `cohere`, `mistral` and `llama3`.
+//! The dialects whose calls are JSON: `hermes`, `phi4`, `nemotron`, `granite3`, `cohere`, `mistral`
+//! and `llama3`.
 
 use ibb_pyjson::{Value, object};
 
@@ -57,6 +58,16 @@ pub fn read_phi4(cursor: &mut Cursor, _: &[Value]) -> Option<Vec<ToolCall>> {
 pub fn write_phi4(calls: &[Call]) -> String {
     let calls = calls.iter().map(|call| to_object(call, USUAL_KEYS)).collect();
     format!("<|tool_call|>{}<|/tool_call|>", to_json(&calls))
+}
+
+pub fn read_nemotron(cursor: &mut Cursor, _: &[Value]) -> Option<Vec<ToolCall>> {
+    let calls = read_list(cursor, USUAL_KEYS)?;
+    cursor.close("<TOOLCALL>", "</TOOLCALL>").map(|()| calls)
+}
+
+pub fn write_nemotron(calls: &[Call]) -> String {
+    let calls = calls.iter().map(|call| to_object(call, USUAL_KEYS)).collect();
+    format!("<TOOLCALL>{}</TOOLCALL>", to_json(&calls))
 }
 
 /// Reads a JSON list of calls, which has no closing marker.

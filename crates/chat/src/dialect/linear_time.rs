@@ -24,6 +24,8 @@ fn loops(dialect: &Dialect) -> Vec<(String, String)> {
     let mut loops: Vec<_> = pieces.map(|piece| (String::new(), piece.to_owned())).into();
     loops.push((String::new(), format!("{opener}{call} [\"")));
     loops.push((opening.to_owned(), "</parameter></arg_value>\\\\ <|[".to_owned()));
+    let bare_call = dialect.write(&[object! { "name" => "f", "arguments" => object! {} }]);
+    loops.push((String::new(), format!("{bare_call}{opening}")));
     loops.push(("See ".to_owned(), "[f(a ".to_owned()));
     loops
 }

@@ -6,7 +6,7 @@ use super::parts::Parts;
 use super::reply::{Reply, ToolCall};
 use super::spec::{Dialect, Syntax};
 use super::table::{DIALECTS, GRANITE3, MISTRAL};
-use super::{harmony, json, pythonic, scan, tagged};
+use super::{harmony, invoke, json, pythonic, scan, section, tagged};
 
 /// A reply, with the signs that it went wrong.
 #[derive(Debug)]
@@ -20,16 +20,26 @@ pub struct Reading {
 }
 
 /// These markers are left in the speech when a model forgets a call's opener.
-const INNER_MARKERS: [&str; 8] = [
+const INNER_MARKERS: [&str; 9] = [
     "</tool_call>",
     "<tool_call|>",
     "<|/tool_call|>",
     "<|tool_call_end|>",
     "<|END_ACTION|>",
+    "</TOOLCALL>",
     "[ARGS]",
     "[CALL_ID]",
     "functools[",
 ];
+
+/// The markers of all dialects that belong inside a call or a header.
+fn inner_markers() -> impl Iterator<Item = &'static str> {
+    let of_sections = [section::DEEPSEEK, section::KIMI].map(|markers| markers.inner());
+    let of_invokes = [invoke::MINIMAX, invoke::DSML, invoke::ATEM].map(|tags| tags.inner());
+    let others = [tagged::QWEN_TAGS, tagged::GLM_TAGS, harmony::MARKERS].into_iter().flatten();
+    let families = of_sections.into_iter().flatten().chain(of_invokes.into_iter().flatten());
+    INNER_MARKERS.into_iter().chain(families).chain(others)
+}
 
 impl Dialect {
     /// Parses a reply. The `tools` give the types of arguments where the dialect writes none.
@@ -51,8 +61,7 @@ impl Dialect {
 
     /// Any dialect's marker counts, since a wrong dialect gives a low score and no other sign.
     fn looks_like_call(&self, speech: &str) -> bool {
-        let inner = INNER_MARKERS.iter().chain(&tagged::QWEN_TAGS).chain(&tagged::GLM_TAGS);
-        let mut markers = DIALECTS.iter().flat_map(Self::call_openers).chain(inner).chain(&harmony::MARKERS);
+        let mut markers = DIALECTS.iter().flat_map(Self::call_openers).copied().chain(inner_markers());
         let unfenced = speech.trim_start_matches('`').trim_start_matches("json").trim_start();
         markers.any(|marker| speech.contains(marker))
             || matches!(self.calls.syntax, Syntax::Inline { unmarked: Some(has_shape), .. } if has_shape(speech))
@@ -70,7 +79,7 @@ impl Dialect {
             Syntax::Inline { openers, read, unmarked } => {
                 scan::Scanner { dialect: self, openers, read, unmarked, tools }.split(text, reasoning_opened)
             }
-            Syntax::Channels => harmony::split(text, tools, reasoning_opened),
+            Syntax::Channels { split, .. } => split(text, tools, reasoning_opened),
         }
     }
 }

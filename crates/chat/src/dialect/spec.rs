@@ -3,7 +3,8 @@
 use ibb_pyjson::Value;
 
 use super::call::{Call, ReadCalls};
-use super::harmony;
+use super::parts::Parts;
+use super::table::KIMI;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Dialect {
@@ -39,13 +40,19 @@ pub enum Syntax {
     /// Calls follow one of `openers`. With `unmarked`, which says whether a text has a call's
     /// shape, they may also start the speech.
     Inline { openers: &'static [&'static str], read: ReadCalls, unmarked: Option<fn(&str) -> bool> },
-    /// The reply is a series of messages, each with a header.
-    Channels,
+    /// The reply is a series of messages, each with a header, which `split` parses as [`Dialect::split`]
+    /// does. Every call holds one of `openers`.
+    Channels { openers: &'static [&'static str], split: for<'a> fn(&'a str, &[Value], bool) -> Parts<'a> },
 }
 
 impl Dialect {
     pub(crate) fn has_channels(&self) -> bool {
-        matches!(self.calls.syntax, Syntax::Channels)
+        matches!(self.calls.syntax, Syntax::Channels { .. })
+    }
+
+    /// Whether a call's id is all that names its tool, so that past calls need ids of that form.
+    pub(crate) fn names_tool_in_id(&self) -> bool {
+        self.name == KIMI.name
     }
 
     /// Combines this dialect's reasoning and stop tokens with the call format of `other`.
@@ -55,8 +62,7 @@ impl Dialect {
 
     pub(crate) fn call_openers(&self) -> &'static [&'static str] {
         match self.calls.syntax {
-            Syntax::Inline { openers, .. } => openers,
-            Syntax::Channels => &[harmony::TO_FUNCTION],
+            Syntax::Inline { openers, .. } | Syntax::Channels { openers, .. } => openers,
         }
     }
 

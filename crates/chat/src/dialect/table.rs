@@ -2,11 +2,29 @@
 
 use super::call::ReadCalls;
 use super::spec::{Calls, Dialect, Syntax, Thinking};
-use super::{gemma4, harmony, json, pythonic, tagged};
+use super::{gemma4, harmony, invoke, json, muse, pythonic, section, tagged};
 
-/// Detection tries the dialects in this order, which matters because three share `<tool_call>`.
-pub const DIALECTS: [Dialect; 11] =
-    [GEMMA4, HARMONY, COHERE, MISTRAL, GLM, QWEN_XML, HERMES, PYTHONIC, PHI4, GRANITE3, LLAMA3];
+/// Detection tries the dialects in this order, which matters because some share markers.
+pub const DIALECTS: [Dialect; 18] = [
+    GEMMA4,
+    HARMONY,
+    COHERE,
+    MISTRAL,
+    GLM,
+    QWEN_XML,
+    HERMES,
+    PYTHONIC,
+    PHI4,
+    GRANITE3,
+    LLAMA3,
+    NEMOTRON,
+    DEEPSEEK3,
+    DEEPSEEK3_1,
+    DSML,
+    KIMI,
+    MINIMAX,
+    MUSE,
+];
 
 impl Dialect {
     pub fn named(name: &str) -> Option<Self> {
@@ -70,7 +88,10 @@ const HARMONY: Dialect = Dialect {
         separator: "<|start|>assistant",
     },
     wrappers: &[["<|channel|>final<|message|>", "<|return|>"]],
-    calls: Calls { syntax: Syntax::Channels, write: harmony::write },
+    calls: Calls {
+        syntax: Syntax::Channels { openers: &[harmony::TO_FUNCTION], split: harmony::split },
+        write: harmony::write,
+    },
 };
 
 const COHERE: Dialect = Dialect {
@@ -141,5 +162,86 @@ const LLAMA3: Dialect = Dialect {
             unmarked: Some(json::has_llama3_shape),
         },
         write: json::write_llama3,
+    },
+};
+
+const NEMOTRON: Dialect = Dialect {
+    name: "nemotron",
+    signatures: &[&["<TOOLCALL>"]],
+    stops: &["<SPECIAL_12>"],
+    thinking: THINK,
+    wrappers: &[],
+    calls: Calls { syntax: marked(&["<TOOLCALL>"], json::read_nemotron), write: json::write_nemotron },
+};
+
+const DEEPSEEK3: Dialect = Dialect {
+    name: "deepseek3",
+    signatures: &[&["<｜tool▁calls▁begin｜>", "```json"]],
+    stops: &["<｜end▁of▁sentence｜>"],
+    thinking: THINK,
+    wrappers: &[],
+    calls: Calls {
+        syntax: marked(&section::DEEPSEEK.openers, section::read_deepseek3),
+        write: section::write_deepseek3,
+    },
+};
+
+const DEEPSEEK3_1: Dialect = Dialect {
+    name: "deepseek3.1",
+    signatures: &[&["<｜tool▁calls▁begin｜>"]],
+    thinking: Thinking { separator: "", ..THINK },
+    calls: Calls {
+        syntax: marked(&section::DEEPSEEK.openers, section::read_deepseek3_1),
+        write: section::write_deepseek3_1,
+    },
+    ..DEEPSEEK3
+};
+
+const DSML: Dialect = Dialect {
+    name: "dsml",
+    // Templates join the tags from these parts. DeepSeek V4's block has another name.
+    signatures: &[&["｜DSML｜", "function_calls>"]],
+    calls: Calls {
+        syntax: marked(&[invoke::DSML.block[0]], |cursor, tools| invoke::DSML.read(cursor, tools)),
+        write: |calls| invoke::DSML.write(calls),
+    },
+    ..DEEPSEEK3_1
+};
+
+pub const KIMI: Dialect = Dialect {
+    name: "kimi",
+    signatures: &[&["<|tool_calls_section_begin|>"]],
+    stops: &["<|im_end|>"],
+    thinking: Thinking { separator: "", ..THINK },
+    wrappers: &[],
+    calls: Calls { syntax: marked(&section::KIMI.openers, section::read_kimi), write: section::write_kimi },
+};
+
+const MINIMAX: Dialect = Dialect {
+    name: "minimax",
+    signatures: &[&["<minimax:tool_call>"]],
+    stops: &["[e~["],
+    thinking: THINK,
+    wrappers: &[],
+    calls: Calls {
+        syntax: marked(&[invoke::MINIMAX.block[0]], |cursor, tools| invoke::MINIMAX.read(cursor, tools)),
+        write: |calls| invoke::MINIMAX.write(calls),
+    },
+};
+
+const MUSE: Dialect = Dialect {
+    name: "muse",
+    signatures: &[&["<atem:function_calls>", "to=self"]],
+    stops: &["<|eot|>"],
+    thinking: Thinking {
+        open: " to=self<|message|>",
+        label: "",
+        close: "<|eom|>",
+        separator: "<|start|>assistant",
+    },
+    wrappers: &[[" to=user<|message|>", "<|eot|>"]],
+    calls: Calls {
+        syntax: Syntax::Channels { openers: &[invoke::ATEM.block[0]], split: muse::split },
+        write: muse::write,
     },
 };

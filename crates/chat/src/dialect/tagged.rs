@@ -1,43 +1,16 @@
-//! The dialects that put each argument between tags, `qwen-xml` and `glm`. Strings are written
-//! raw, so only the tool's schema tells `0042` or `true` from a string.
+//! The dialects that put each argument between tags, `qwen-xml` and `glm`.
 
 use ibb_pyjson::{Object, Value};
 
-use super::call::{Call, add_argument, join, schema_of, to_json, tool_call};
+use super::call::{Call, add_argument, join, schema_of, tool_call};
 use super::cursor::Cursor;
-use super::literal::Notation;
+use super::raw_value::{typed, write_value};
 use super::reply::ToolCall;
 
 const OPEN: &str = "<tool_call>";
 const CLOSE: &str = "</tool_call>";
 pub const QWEN_TAGS: [&str; 4] = ["<function=", "</function>", "<parameter=", "</parameter>"];
 pub const GLM_TAGS: [&str; 4] = ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"];
-
-fn declared_types(schema: &Value) -> Vec<&str> {
-    let named = schema["type"].members().iter().chain([&schema["type"]]).filter_map(Value::as_str);
-    let listed = schema["enum"].members().iter().any(|choice| choice.as_str().is_some()).then_some("string");
-    let alternatives = ["anyOf", "oneOf"].into_iter().flat_map(|key| schema[key].members());
-    named.chain(listed).chain(alternatives.flat_map(declared_types)).collect()
-}
-
-/// Text that is not of its declared type is passed on as it is, for the gates to judge.
-fn typed(text: &str, key: &str, schema: Option<&Value>) -> Value {
-    let types = schema.map(|schema| declared_types(&schema["properties"][key])).unwrap_or_default();
-    if types.contains(&"string") {
-        return if types.contains(&"null") && ["null", "None"].contains(&text) {
-            Value::Null
-        } else {
-            text.into()
-        };
-    }
-    // Some templates print `True` and `['a']`. Python's numbers would turn an id like 44_10 into one.
-    let as_python = || {
-        let mut cursor = Cursor { rest: text };
-        let value = Notation::Python.value(&mut cursor, 0)?;
-        (cursor.is_at_end() && !types.is_empty() && value.as_f64().is_none()).then_some(value)
-    };
-    ibb_pyjson::loads(text).ok().or_else(as_python).unwrap_or_else(|| text.into())
-}
 
 /// A value cannot escape its closing tag, so the tag counts only before what may follow a value.
 fn raw_value<'a>(cursor: &mut Cursor<'a>, closer: &str, followers: &[&str]) -> Option<&'a str> {
@@ -67,10 +40,6 @@ fn opens_parameter(value: &str, opener: &str, schema: Option<&Value>) -> bool {
     let mut cursor = Cursor { rest: value };
     let key = cursor.until(opener).and_then(|_| cursor.word(|c| !"<>\n".contains(c)));
     key.zip(schema).is_some_and(|(key, schema)| schema["properties"].get(key.trim_end()).is_some())
-}
-
-fn write_value(value: &Value) -> String {
-    value.as_str().map_or_else(|| to_json(value), str::to_owned)
 }
 
 pub fn read_qwen(cursor: &mut Cursor, tools: &[Value]) -> Option<Vec<ToolCall>> {

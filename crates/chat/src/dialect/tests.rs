@@ -170,6 +170,10 @@ fn lists_of_json_calls() {
             (r#"Wait. <tool_call> [{"name": "g"}]"#, "|Wait.|g{}"),
         ],
     );
+    assert_read(
+        "nemotron",
+        &[("Hm.</think><TOOLCALL>[{\"name\": \"g\"}]</TOOLCALL>\n<SPECIAL_12>", "Hm.||g{}")],
+    );
     assert_read("mistral", &[("[TOOL_CALLS]g[ARGS]{}[TOOL_CALLS]f[ARGS]{", "|[TOOL_CALLS]f[ARGS]{|g{}!")]);
     assert_read(
         "llama3",
@@ -185,11 +189,105 @@ fn lists_of_json_calls() {
     );
 }
 
+#[test]
+fn sections_of_calls() {
+    let deepseek = |calls: &str| {
+        let calls = calls.replace('(', "<｜tool▁call▁begin｜>").replace(')', "<｜tool▁call▁end｜>");
+        format!("<｜tool▁calls▁begin｜>{}<｜tool▁calls▁end｜>", calls.replace('|', "<｜tool▁sep｜>"))
+    };
+    assert_read(
+        "deepseek3",
+        &[
+            (
+                &deepseek("(function|f\n```json\n{\"a\": \"```\"}\n```)\n(function|g\n```json\n{}\n```)"),
+                "||f{'a': '```'} g{}",
+            ),
+            (&deepseek("(function|f\n{})"), "|TEXT|!"),
+        ],
+    );
+    assert_read(
+        "deepseek3.1",
+        &[
+            (
+                &format!("Hm.</think>Wait.{}<｜end▁of▁sentence｜>", deepseek("(function|{})(g|{})")),
+                "Hm.|Wait.|function{} g{}",
+            ),
+            (&deepseek("(g|{}"), "||g{}"),
+            (&deepseek(""), "|TEXT|!"),
+        ],
+    );
+    let kimi = |id: &str| format!("<|tool_call_begin|>{id}<|tool_call_argument_begin|>{{}}<|tool_call_end|>");
+    let [good, bare, nameless] = ["functions.get-x.y:12", "g:0", "call_1"].map(kimi);
+    assert_read(
+        "kimi",
+        &[
+            (&format!("<|tool_calls_section_begin|> {good} <|tool_calls_section_end|>"), "||get-x.y{}"),
+            (&format!("{bare}{nameless}{good}"), &format!("|{nameless}|g{{}} get-x.y{{}}!")),
+        ],
+    );
+}
+
+#[test]
+fn blocks_of_invokes() {
+    let good = r#"<invoke name="f"><parameter name="text"> 07 <b> </parameter><parameter name="count">7</parameter></invoke>"#;
+    let cut = r#"<invoke name="f"><parameter name="text">07</parameter>"#;
+    assert_read(
+        "minimax",
+        &[
+            (&format!("<minimax:tool_call>{good}[e~["), "||f{'text': ' 07 <b> ', 'count': 7}"),
+            (&format!("<minimax:tool_call><invoke name=\"g\"></invoke>{cut}"), &format!("|{cut}|g{{}}!")),
+            (&format!("<minimax:tool_call>{}", good.replace("<b>", "</parameter>")), "|TEXT|!"),
+            (good, "|TEXT|!"),
+        ],
+    );
+    for (key, mark, value, expected) in [
+        ("count", r#" string="true""#, "7", "||f{'count': '7'}"),
+        ("text", r#" string="false""#, "7", "||f{'text': 7}"),
+        ("count", r#" string="false""#, "44_10", "||f{'count': '44_10'}"),
+        ("text", "", "7", "||f{'text': '7'}"),
+        ("text", r#" string="true|false""#, "7", "|TEXT|!"),
+    ] {
+        let parameter = format!(r#"<｜DSML｜parameter name="{key}"{mark}>{value}</｜DSML｜parameter>"#);
+        let text =
+            format!(r#"<｜DSML｜function_calls><｜DSML｜invoke name="f">{parameter}</｜DSML｜invoke>"#);
+        assert_read("dsml", &[(&text, expected)]);
+    }
+}
+
+#[test]
+fn muse() {
+    let call = |name: &str| {
+        format!(r#"<atem:function_calls><atem:invoke name="{name}"></atem:invoke></atem:function_calls>"#)
+    };
+    let [f, doubled, unknown] = ["f", "f.f", "g.g"].map(call);
+    let next = "<|eom|><|start|>assistant";
+    assert_read(
+        "muse",
+        &[
+            (&format!(" to=self<|message|>Hm.{next} to=user<|message|>Yes.<|eot|>"), "Hm.|Yes.|"),
+            (
+                &format!("<|message|>Wait.{next} to=f.f<|message|>{doubled}{next} to=g<|message|>{unknown}"),
+                "|Wait.|f{} g.g{}",
+            ),
+            (&format!(" to=self<|message|>{f}"), &format!("{f}||…")),
+            (&format!(" to=user<|message|>{f}"), &format!("|{f}|!")),
+            (&format!(" to=self<|message|>Hm.{next} to=us"), "Hm.||"),
+            (&format!(" to=self Hm.{next} to=user<|message|>No."), "Hm.|No.|!"),
+            (&format!("Hm.{next} to=user<|message|>No."), "Hm.|No.|"),
+            (" to=user<|message|>Yes.<|start|>assistant to=self<|message|>Hm.<|eom|>", "Hm.|Yes.|"),
+            ("to=f<|message|>{}", "|TEXT|!"),
+            ("to=f", "|TEXT|!"),
+            ("to", "|TEXT|"),
+        ],
+    );
+}
+
 /// Pieces of every dialect, with `·` between them.
 const SYNTAX: &str = "{·}·[·]·(·)·,·:·=·;·\"·'·\\·\\u·\n· ·<·>·<|·f·text·-1·0.5·True·null·₹·शेष·🙏·\"name\"·\"arguments\"·\
-    call:·<tool_call|>·</tool_call>·[ARGS]·<|channel|>·<|message|>·<|end|>·<|start|>assistant·analysis·final·to=";
+    call:·<tool_call|>·</tool_call>·[ARGS]·<|channel|>·<|message|>·<|end|>·<|start|>assistant·analysis·final·to=·\
+    <|eom|>·self·user·functions.·<|tool_call_end|>·<｜tool▁sep｜>·<｜tool▁call▁end｜>·```";
 /// Pieces that some dialects have no way to write in a string.
-const UNESCAPABLE: [&str; 9] = [
+const UNESCAPABLE: [&str; 14] = [
     "<function=",
     "</function>",
     "<parameter=",
@@ -199,6 +297,11 @@ const UNESCAPABLE: [&str; 9] = [
     "<arg_value>",
     "</arg_value>",
     "<|\"|>",
+    "<invoke name=\"f\">",
+    "</invoke>",
+    "<parameter name=\"text\">",
+    "</｜DSML｜parameter>",
+    "</atem:parameter>",
 ];
 
 fn random_text(random: &mut ChaCha8Rng, more: &[&'static str]) -> String {

@@ -51,6 +51,20 @@ fn named_tokens(names: &Value) -> impl Iterator<Item = (&str, Option<&str>)> {
     entries.map(|(name, token)| (name.as_str(), token_text(token)))
 }
 
+/// The error for a model without a template, which `flag` can give it.
+fn no_template(files: &ModelFolder, flag: &str) -> String {
+    let place =
+        if files.gguf.is_some() { "its keys" } else { "chat_template.jinja or tokenizer_config.json" };
+    let remedy = match files.config["model_type"].as_str() {
+        Some("deepseek_v32") => format!(
+            "its makers write its prompts in Python, so give llama.cpp's \
+             models/templates/deepseek-ai-DeepSeek-V3.2.jinja with {flag}"
+        ),
+        _ => format!("use its instruction-tuned version, or give {flag}"),
+    };
+    format!("{} has no chat template in {place}; {remedy}", files.name)
+}
+
 impl JsonFile {
     fn read(dir: &Path, file: &str) -> Result<Self> {
         let value = optional_file(dir, file)?.map_or(Ok(Value::Null), |path| read_json(&path))?;
@@ -207,10 +221,7 @@ impl ChatFiles {
                 if own.is_some() && own != of_base {
                     from_adapter.push("chat template".to_owned());
                 }
-                let source = own.or(of_base).with_context(|| {
-                    let place = if files.gguf.is_some() { "its keys" } else { "chat_template.jinja or tokenizer_config.json" };
-                    format!("{} has no chat template in {place}; use its instruction-tuned version, or give {flag}", files.name)
-                })?;
+                let source = own.or(of_base).with_context(|| no_template(files, &flag))?;
                 (source, format!("give another template with {flag}"))
             }
         };

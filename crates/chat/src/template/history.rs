@@ -64,6 +64,22 @@ pub fn write_calls_into_content(message: &mut Value, dialect: &Dialect) {
     }
 }
 
+/// DeepSeek's templates add a call's arguments to a string, so they must be JSON text.
+pub fn serialise_arguments(message: &mut Value) {
+    if !has_calls(message) {
+        return;
+    }
+    let mut calls = message["tool_calls"].members().to_vec();
+    for call in &mut calls {
+        let mut function = call["function"].clone();
+        if function["arguments"].as_str().is_none() {
+            function.set("arguments", to_json(&function["arguments"]));
+        }
+        call.set("function", function);
+    }
+    message.set("tool_calls", calls);
+}
+
 pub fn join_reasoning_and_text(message: &mut Value, reasoning_key: &str) {
     if has_calls(message)
         && message["content"].is_truthy()
@@ -86,16 +102,21 @@ pub fn demote_later_system_messages(messages: &mut [Value]) {
     }
 }
 
-/// Numbers the calls with nine letters and digits, as Mistral's templates demand.
-pub fn lengthen_ids(messages: &mut [Value]) {
+/// An id of nine letters and digits, as Mistral's templates demand.
+pub fn long_id(_name: &str, index: usize) -> String {
+    format!("call{:05}", index + 1)
+}
+
+/// Gives each call and its result an id made from the tool's name and the count of earlier calls.
+pub fn replace_ids(messages: &mut [Value], new_id: fn(&str, usize) -> String) {
     let mut renamed = HashMap::new();
     let mut count = 0;
     for message in messages {
         if has_calls(message) {
             let mut calls = message["tool_calls"].members().to_vec();
             for call in &mut calls {
+                let id = new_id(&str_of(&call["function"]["name"]), count);
                 count += 1;
-                let id = format!("call{count:05}");
                 renamed.insert(str_of(&call["id"]), id.clone());
                 call.set("id", id);
             }

@@ -87,6 +87,25 @@ fn ids_are_lengthened() {
 }
 
 #[test]
+fn ids_name_their_tools_and_count_through_the_conversation() {
+    let body = "{% for call in m.tool_calls or [] %}<|tool_calls_section_begin|><|tool_call_begin|>{{ call.id }}\
+        <|tool_call_argument_begin|>{{ call.function.arguments | tojson }}<|tool_call_end|>{% endfor %}\
+        {{ m.tool_call_id }}{{ m.content }}";
+    let chat = candidate(body, &["calls get ids that name their tools"]);
+    let text = history(&chat, &[&round(2, &[]), &round(1, &[])[2..]].concat());
+    let ids: Vec<&str> = text.split("functions.tool:").skip(1).map(|after| &after[..1]).collect();
+    assert_eq!(ids, ["0", "1", "0", "1", "2", "2"]);
+}
+
+#[test]
+fn arguments_become_json_text() {
+    let body = r#"{% for call in m.tool_calls or [] %}<tool_call>{"name": "{{ call.function.name }}",
+        {{- ' "arguments": ' + call.function.arguments + '}' }}</tool_call>{% endfor %}{{ m.content }}"#;
+    let chat = candidate(body, &["the arguments of calls are given as JSON text"]);
+    assert_eq!(history(&chat, &round(1, &[])), "[assistant]CALL[tool]result[assistant]");
+}
+
+#[test]
 fn roles_alternate_and_no_reply_is_empty() {
     let body = "{{ raise_exception('twice') if m.role == 'user' and loop.previtem.role == 'user' }}\
         {{ raise_exception('empty') if m.role == 'assistant' and not m.content and not m.tool_calls }}{{ m.content }}CALLS";

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use ibb_pyjson::{Value, str_of};
 
 use super::{Template, history, instruction, probe};
-use crate::dialect::Dialect;
+use crate::dialect::{Dialect, kimi_call_id};
 
 const REASONING_KEYS: [&str; 4] = ["reasoning_content", "reasoning", "thinking", "tool_plan"];
 
@@ -30,6 +30,8 @@ pub struct TemplateQuirks {
     /// Whether that explanation was found, and is added to the system prompt.
     pub adds_instruction: bool,
     needs_long_ids: bool,
+    needs_named_ids: bool,
+    needs_text_arguments: bool,
     takes_one_call: bool,
     needs_alternation: bool,
     needs_user_first: bool,
@@ -60,7 +62,7 @@ impl TemplateQuirks {
         };
         let opening = probe::opening();
         let round = probe::round(1, &[]);
-        let mut quirks = Self::default();
+        let mut quirks = Self { needs_named_ids: dialect.names_tool_in_id(), ..Self::default() };
 
         let by_key = Self { tool_place: ToolPlace::SystemKey, ..quirks };
         if tools_in_prompt {
@@ -73,6 +75,9 @@ impl TemplateQuirks {
         quirks.adds_instruction = quirks.drops_instruction && instruction::find(template, dialect).is_some();
         quirks.needs_long_ids = render(quirks, &round).is_none()
             && render(Self { needs_long_ids: true, ..quirks }, &round).is_some();
+        quirks.needs_text_arguments = !tools_in_prompt
+            && render(quirks, &round).is_none()
+            && render(Self { needs_text_arguments: true, ..quirks }, &round).is_some();
         quirks.drops_calls = tools_in_prompt || count(quirks, &round, probe::ARGUMENT) == 0;
         quirks.takes_one_call =
             !quirks.drops_calls && count(quirks, &probe::round(2, &[]), probe::ARGUMENT) < 2;
@@ -112,6 +117,8 @@ impl TemplateQuirks {
             (self.tool_place == ToolPlace::SystemKey, "tools are given in the system message"),
             (self.adds_instruction, "the template's own instruction for calls is added to the system prompt"),
             (self.needs_long_ids, "calls get ids of nine characters"),
+            (self.needs_named_ids, "calls get ids that name their tools"),
+            (self.needs_text_arguments, "the arguments of calls are given as JSON text"),
             (self.takes_one_call, "parallel calls are shown one after another"),
             (self.needs_alternation, "neighbouring messages of one role are joined"),
             (self.needs_user_first, "an empty message of the user's goes before an opening reply"),
@@ -133,6 +140,9 @@ impl TemplateQuirks {
             if self.drops_calls {
                 history::write_calls_into_content(message, dialect);
             }
+            if self.needs_text_arguments {
+                history::serialise_arguments(message);
+            }
             if let Some(key) = self.reasoning_key.filter(|_| self.refuses_reasoning_with_text) {
                 history::join_reasoning_and_text(message, key);
             }
@@ -144,7 +154,10 @@ impl TemplateQuirks {
             history::demote_later_system_messages(&mut messages);
         }
         if self.needs_long_ids {
-            history::lengthen_ids(&mut messages);
+            history::replace_ids(&mut messages, history::long_id);
+        }
+        if self.needs_named_ids {
+            history::replace_ids(&mut messages, kimi_call_id);
         }
         if self.takes_one_call {
             messages = history::separate_calls(messages);

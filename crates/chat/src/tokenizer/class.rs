@@ -139,7 +139,7 @@ pub fn apply(tokenizer: &mut Tokenizer, model_config: &Value, config: &Value) ->
              so some text gets other tokens than in `transformers` 5."
         )),
         _ => config.get("auto_map").map(|_| {
-            "names its tokenizer's own code in `auto_map`, which is never run; its tokenizer.json is used.".to_owned()
+            "names its tokenizer's own code in `auto_map`, which is never run; only its vocabulary's file is used.".to_owned()
         }),
     };
     Ok(Splitting { replaced_by: None, note })

@@ -2,6 +2,7 @@
 
 pub mod class;
 pub mod gguf;
+mod tiktoken;
 
 use std::path::{Path, PathBuf};
 
@@ -57,8 +58,12 @@ fn are_alike(first: &Tokenizer, second: &Tokenizer) -> bool {
         && first.get_model() == second.get_model()
 }
 
-/// Reads the tokenizer as the model's `tokenizer.json` or GGUF file has it, and returns that file too.
+/// Reads the tokenizer as the model's `tokenizer.json`, `tiktoken.model` or GGUF file has it, and returns
+/// that file too.
 pub fn read_tokenizer(files: &ModelFolder) -> Result<(Tokenizer, PathBuf)> {
+    if let Some(file) = tiktoken::file(files)? {
+        return Ok((tiktoken::read(&file, &files.optional_json("tokenizer_config.json")?)?, file));
+    }
     let Some(model) = &files.gguf else {
         let file = files.required("tokenizer.json")?;
         return Ok((parse(&file)?, file));
