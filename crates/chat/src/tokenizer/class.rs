@@ -15,6 +15,8 @@ const QWEN3_5: &str = "Qwen3_5Tokenizer";
 const MISTRAL_FIX: &str = "fix_mistral_regex";
 /// The model types whose family's class is used whatever `tokenizer_class` says.
 const FORCED_CLASS_MODELS: [&str; 4] = ["qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"];
+/// The model types, besides Mistral's and Granite's, whose file is used whatever `tokenizer_class` says.
+const FILE_MODELS: [&str; 5] = ["phi3", "glm4_moe", "glm4_moe_lite", "minimax_m2", "mixtral"];
 /// Text of the benchmark's kinds, which no normaliser changes.
 const SAMPLE: &str = "मेरा खाता बंद कीजिए। என் கணக்கு. I'm told it's ₹12,500.75 (A/c 004217).\n\n{\"account_id\": \"SB-0042\", \"toPayee\": null}\n";
 
@@ -108,8 +110,7 @@ pub fn apply(tokenizer: &mut Tokenizer, model_config: &Value, config: &Value) ->
         _ => (is_mistral && is_byte_level && config[MISTRAL_FIX] == true).then_some(MISTRAL_FIX),
     };
     let declared = config["tokenizer_class"].as_str().map(|class| class.trim_end_matches("Fast"));
-    let takes_file =
-        is_mistral || model_type.starts_with("granite") || ["phi3", "glm4_moe"].contains(&model_type);
+    let takes_file = is_mistral || model_type.starts_with("granite") || FILE_MODELS.contains(&model_type);
     let used = match declared {
         _ if takes_file || FORCED_CLASS_MODELS.contains(&model_type) => family,
         Some("LlamaTokenizer") if is_byte_level => None,
