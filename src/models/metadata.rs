@@ -83,7 +83,10 @@ impl ModelMetadata {
 fn early_files(files: &ModelFiles, adapter: Option<&Path>) -> Vec<PathBuf> {
     // A GGUF file is hashed with the weights, and its header is compared then.
     let own = files.gguf.is_none().then_some(files.dir.as_path());
-    let tokenizers = own.into_iter().chain(adapter).map(|dir| dir.join("tokenizer.json"));
+    let tokenizers = own
+        .into_iter()
+        .chain(adapter)
+        .flat_map(|dir| ["tokenizer.json", "tiktoken.model"].map(|file| dir.join(file)));
     let others =
         own.map(|_| files.config_path()).into_iter().chain(adapter.into_iter().flat_map(Adapter::files));
     let scheme = own.map(|dir| dir.join(ibb_files::ModelFolder::QUANT_CONFIG));

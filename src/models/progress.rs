@@ -116,7 +116,7 @@ mod tests {
     }
 
     fn ended(count: usize, each_generated: usize) -> Ended {
-        Ended { count, generated_tokens: count * each_generated, ..Ended::default() }
+        Ended { count, generated_tokens: count * each_generated }
     }
 
     #[track_caller]

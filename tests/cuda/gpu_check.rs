@@ -87,7 +87,7 @@ fn a_packed_binary_is_small_and_passes_every_stage() {
     let passed = stages.map(|stage| format!("{stage} {}", report.checks(stage, "ok").len()));
     assert_eq!(
         Vec::from_iter(passed).join(", "),
-        "device 3, kernels 7, logits 4, split 3, transformers 8, memory 2, speed 15, pytorch 15, sanitizer 2, \
+        "device 3, kernels 7, logits 6, split 5, transformers 10, memory 2, speed 15, pytorch 15, sanitizer 2, \
          ncu 4, cpu 2, cpu-pytorch 2"
     );
     report.assert_has("kernels", "ok", "attention=tensor-core");

@@ -9,8 +9,9 @@ pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub const WEIGHTS: &str = "model.safetensors";
 pub const WEIGHT_INDEX: &str = "model.safetensors.index.json";
 /// The files that a run may read, apart from the config and the base weights.
-pub const SMALL_FILES: [&str; 11] = [
+pub const SMALL_FILES: [&str; 12] = [
     "tokenizer.json",
+    "tiktoken.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",

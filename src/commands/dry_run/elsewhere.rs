@@ -49,7 +49,8 @@ impl Located {
             || files.gguf.as_ref().is_some_and(|gguf| gguf.metadata["tokenizer.chat_template"].is_string())
             || ["chat_template.jinja", "chat_template.json"].into_iter().any(|file| files.has(file))
             || !files.optional_json("tokenizer_config.json")?["chat_template"].is_null();
-        Ok(Self { can_chat: has_template && (files.gguf.is_some() || files.has("tokenizer.json")), files })
+        let has_tokenizer = ["tokenizer.json", "tiktoken.model"].into_iter().any(|file| files.has(file));
+        Ok(Self { can_chat: has_template && (files.gguf.is_some() || has_tokenizer), files })
     }
 
     /// The template says so on a starter case. Without one, only the flags can.

@@ -50,7 +50,7 @@ impl Transfer {
                 Vec::from_iter(adapters.iter().filter(|_| role == Role::Candidate).map(PathBuf::as_path));
             let files = models::locate(&self.suite.source, name, adapters.first().copied())?;
             model::describe(&files)?;
-            if files.gguf.is_none() {
+            if files.gguf.is_none() && !files.has("tiktoken.model") {
                 files.required("tokenizer.json")?;
             }
             for adapter in each_or_none(&adapters) {

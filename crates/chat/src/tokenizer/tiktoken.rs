@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use ibb_files::ModelFolder;
 use ibb_files::input::{self, GENERATED_BYTES};
 use serde_json::{Value, json};
@@ -44,29 +45,13 @@ fn tokens_by_rank(text: &str) -> Result<Vec<String>> {
     let alphabet = byte_alphabet();
     let token = |(rank, line): (usize, &str)| {
         let encoded = line.split_once(' ').filter(|(_, listed)| listed.parse() == Ok(rank));
-        let bytes = encoded.and_then(|(encoded, _)| decode_base64(encoded));
+        let bytes = encoded.and_then(|(encoded, _)| BASE64_STANDARD.decode(encoded).ok());
         let bytes = bytes.filter(|bytes| (1..=MAX_TOKEN_BYTES).contains(&bytes.len()));
         let bytes =
             bytes.with_context(|| format!("line {} is not a token in base64 and its rank", rank + 1))?;
         Ok(bytes.into_iter().map(|byte| alphabet[usize::from(byte)]).collect())
     };
     text.trim_end().lines().enumerate().map(token).collect()
-}
-
-fn decode_base64(text: &str) -> Option<Vec<u8>> {
-    const DIGITS: &str = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-    let mut bytes = Vec::new();
-    let mut bits = 0;
-    let mut bit_count = 0;
-    for digit in text.trim_end_matches('=').chars() {
-        bits = bits << 6 | DIGITS.find(digit)?;
-        bit_count += 6;
-        if bit_count >= 8 {
-            bit_count -= 8;
-            bytes.push((bits >> bit_count).to_le_bytes()[0]);
-        }
-    }
-    Some(bytes)
 }
 
 /// The character that stands for each byte in a byte-level vocabulary: its own if that is visible.

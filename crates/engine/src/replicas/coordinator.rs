@@ -44,7 +44,6 @@ struct InFlight<D> {
     nan_check: Option<NanCheck>,
     has_sampled: bool,
     met_not_finite: bool,
-    prompt_tokens: usize,
     generated_tokens: usize,
 }
 
@@ -84,7 +83,6 @@ impl<D> InFlight<D> {
             nan_check: None,
             has_sampled: false,
             met_not_finite: false,
-            prompt_tokens: 0,
             generated_tokens: 0,
         }
     }
@@ -167,7 +165,6 @@ impl<'a, T: Send, D: Dialogue> Coordinator<'a, T, D> {
         let Some((dialogue, mut request)) = next.map(|next| *next) else {
             let in_flight = self.in_flight.remove(&id).context("a dialogue ended twice")?;
             self.ended.count += 1;
-            self.ended.prompt_tokens += in_flight.prompt_tokens;
             self.ended.generated_tokens += in_flight.generated_tokens;
             let replica = self.router.end(id);
             self.command(replica, Command::Release(id));
@@ -182,7 +179,6 @@ impl<'a, T: Send, D: Dialogue> Coordinator<'a, T, D> {
         self.observer.requested(&request)?;
         let backup = (self.router.replica_count() > 1).then(|| request.clone());
         let in_flight = self.in_flight(id);
-        in_flight.prompt_tokens += request.prompt.len();
         in_flight.dialogue = Some(dialogue);
         in_flight.backup = backup;
         self.send(Box::new(Sequence::new(request)));

@@ -41,10 +41,9 @@ pub trait Observer {
     }
 }
 
-/// The number of dialogues that have ended, and the tokens of their requests and replies.
+/// The number of dialogues that have ended, and the tokens of their replies.
 #[derive(Clone, Copy, Default)]
 pub struct Ended {
     pub count: usize,
-    pub prompt_tokens: usize,
     pub generated_tokens: usize,
 }

@@ -19,7 +19,6 @@ use ibb_files::ModelFolder;
 use ibb_hub::ModelFiles;
 use ibb_kernels::{Backend, Batch, Cpu, SampleRequest, SampledToken, SimdLevel};
 
-use crate::model::config::spec::Mixer;
 use crate::model::{Decoder, Pipeline, StoredModel};
 use crate::{Engine, Model, PoolKind, PoolSize, Request};
 
@@ -141,15 +140,9 @@ impl Expected {
     }
 
     /// The tolerance for a tiny model. Where activations are rounded, the worst position's error is of the
-    /// size of `transformers`' own in bf16, and either may be the larger by chance. An indexer's rounded
-    /// scores keep slightly different tokens at every position, which the median does not hide.
+    /// size of `transformers`' own in bf16, and either may be the larger by chance.
     fn tolerance(&self, rounds_activations: bool, model: &StoredModel) -> f32 {
-        let is_sparse = model
-            .spec
-            .layers
-            .iter()
-            .any(|layer| matches!(layer.mixer, Mixer::Latent(own) if own.top_k().is_some()));
-        let allowance = if rounds_activations && (is_sparse || !has_experts(model)) { 1.5 } else { 1.0 };
+        let allowance = if rounds_activations && !has_experts(model) { 1.5 } else { 1.0 };
         allowance * self.bf16_error.unwrap().min(0.12)
     }
 
