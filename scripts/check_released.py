@@ -1,7 +1,7 @@
-"""Puts released configs through `doctor`, with the tensor names and shapes that `transformers` saves for each.
+"""Puts released configs through `doctor`, with the tensors that `transformers` saves for each.
 
-The checkpoints are sparse files with a header and no values, so a model of any size takes no disk. Needs torch and
-transformers 5.27.1. Configs of quantised releases are checked as their bf16 originals.
+The checkpoints are sparse files with a header and no values, so a model of any size takes no disk. Needs
+torch and transformers 5.27.1. Configs of quantised releases are checked as their bf16 originals.
 """
 
 import argparse
@@ -28,7 +28,11 @@ def shapes_of(config: dict[str, Any]) -> dict[str, list[int]]:
     with torch.device("meta"):
         model = model_class(loaded).from_config(loaded)
     tensors = revert_weight_conversion(model, model.state_dict())
-    return {name: list(tensor.shape) for name, tensor in tensors.items()}
+    # In Kimi K2.5, `transformers` saves the decoder's layers as `blocks`, which the release does not.
+    return {
+        name.replace(".model.blocks.", ".model.layers."): list(tensor.shape)
+        for name, tensor in tensors.items()
+    }
 
 
 def write_hollow(path: Path, shapes: dict[str, list[int]]) -> None:
@@ -52,7 +56,7 @@ def weights_check(binary: Path, config_file: Path) -> dict[str, str]:
         # With `--quantize`, the logits are not computed.
         command = [str(binary), "doctor", "--json", "--model", folder, "--quantize", "q8_0"]
         ran = subprocess.run(command, capture_output=True, text=True, check=False)
-    checks = json.loads(ran.stdout)["checks"]
+    checks: list[dict[str, str]] = json.loads(ran.stdout)["checks"]
     return next(check for check in checks if check["name"] == "weights")
 
 

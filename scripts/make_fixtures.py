@@ -144,7 +144,9 @@ def main() -> None:
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
-    parser.add_argument("--only", nargs="+", default=[], metavar="NAME", help="of the tiny models, make these")
+    parser.add_argument(
+        "--only", nargs="+", default=[], metavar="NAME", help="of the tiny models, make these"
+    )
     arguments = parser.parse_args()
     with torch.no_grad():
         for part in arguments.parts:
