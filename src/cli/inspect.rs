@@ -43,7 +43,7 @@ pub enum Target {
         /// How the model writes reasoning and tool calls
         #[arg(long, value_parser = chat_flags::dialect())]
         dialect: Dialect,
-        /// A JSON array of OpenAI tools, whose schemas give the arguments' types in qwen-xml and glm
+        /// A JSON array of OpenAI tools, whose schemas give the arguments' types in qwen-xml, glm, minimax and muse
         #[arg(long, value_name = "FILE")]
         tools: Option<PathBuf>,
         /// Print {"content", "reasoning", "tool_calls"}

@@ -97,11 +97,11 @@ impl InvokeTags {
     }
 }
 
-/// Takes the quoted value of an attribute.
+/// Takes the value of an attribute, in either kind of quotes or in none.
 fn attribute<'a>(cursor: &mut Cursor<'a>) -> Option<&'a str> {
-    cursor.expect("\"")?;
-    let value = cursor.word(|c| !"\"<>\n".contains(c))?.trim_end();
-    cursor.expect("\"").map(|()| value)
+    let Some(quote) = ["\"", "'"].into_iter().find(|quote| cursor.eat(quote)) else { return cursor.name() };
+    let value = cursor.word(|c| !quote.contains(c) && !"<>\n".contains(c))?.trim_end();
+    cursor.expect(quote).map(|()| value)
 }
 
 /// Muse Glimmer's template lists the tool `f` as the namespace `f.*`, so the model may call `f.f`.

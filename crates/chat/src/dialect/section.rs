@@ -48,6 +48,12 @@ impl SectionMarkers {
         (cursor.eat(self.section_end) || is_closed).then(|| vec![call])
     }
 
+    /// Reads the separator and the JSON after it, which a call that is closed at once may leave out.
+    fn read_arguments(&self, cursor: &mut Cursor) -> Option<Value> {
+        cursor.expect(self.separator)?;
+        if cursor.sees(self.call_end) { Some(Value::Null) } else { cursor.json() }
+    }
+
     fn write(&self, bodies: impl Iterator<Item = String>, between: &str) -> String {
         let [section_begin, call_begin] = self.openers;
         let calls = join(bodies, between, |body| format!("{call_begin}{body}{}", self.call_end));
@@ -77,8 +83,7 @@ pub fn write_deepseek3(calls: &[Call]) -> String {
 pub fn read_deepseek3_1(cursor: &mut Cursor, _: &[Value]) -> Option<Vec<ToolCall>> {
     DEEPSEEK.read(cursor, |cursor| {
         let name = cursor.name()?;
-        cursor.expect(DEEPSEEK.separator)?;
-        Some(tool_call(name, &cursor.json()?))
+        Some(tool_call(name, &DEEPSEEK.read_arguments(cursor)?))
     })
 }
 
@@ -99,8 +104,7 @@ pub fn read_kimi(cursor: &mut Cursor, _: &[Value]) -> Option<Vec<ToolCall>> {
         let name = cursor.name()?;
         cursor.expect(":")?;
         cursor.word(|c| c.is_ascii_digit())?;
-        cursor.expect(KIMI.separator)?;
-        Some(tool_call(name, &cursor.json()?))
+        Some(tool_call(name, &KIMI.read_arguments(cursor)?))
     })
 }
 

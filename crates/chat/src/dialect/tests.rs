@@ -213,6 +213,8 @@ fn sections_of_calls() {
                 "Hm.|Wait.|function{} g{}",
             ),
             (&deepseek("(g|{}"), "||g{}"),
+            (&deepseek("(g|)"), "||g{}"),
+            (&deepseek("(g|"), "|TEXT|!"),
             (&deepseek(""), "|TEXT|!"),
         ],
     );
@@ -222,6 +224,7 @@ fn sections_of_calls() {
         "kimi",
         &[
             (&format!("<|tool_calls_section_begin|> {good} <|tool_calls_section_end|>"), "||get-x.y{}"),
+            (&bare.replace("{}", ""), "||g{}"),
             (&format!("{bare}{nameless}{good}"), &format!("|{nameless}|g{{}} get-x.y{{}}!")),
         ],
     );
@@ -235,6 +238,10 @@ fn blocks_of_invokes() {
         "minimax",
         &[
             (&format!("<minimax:tool_call>{good}[e~["), "||f{'text': ' 07 <b> ', 'count': 7}"),
+            (
+                "<minimax:tool_call><invoke name=f><parameter name='text'>07</parameter></invoke>",
+                "||f{'text': '07'}",
+            ),
             (&format!("<minimax:tool_call><invoke name=\"g\"></invoke>{cut}"), &format!("|{cut}|g{{}}!")),
             (&format!("<minimax:tool_call>{}", good.replace("<b>", "</parameter>")), "|TEXT|!"),
             (good, "|TEXT|!"),

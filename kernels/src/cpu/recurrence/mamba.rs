@@ -40,7 +40,8 @@ pub unsafe fn scan<I: Isa>(
     }
 }
 
-/// What one row gives a strip.
+/// What one row gives a strip. Each vector fills one cache line.
+#[repr(C, align(64))]
 struct Token<'a> {
     /// The values, multiplied by the write strength.
     written: [f32; LANES],
