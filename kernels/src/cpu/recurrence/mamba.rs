@@ -68,6 +68,16 @@ fn scan_chunk<I: Isa, const ROWS: usize>(
         |index| {
             let row = x.row(rows.start + index.min(rows.len() - 1));
             let values = row[2 * shape.key_width() + column..].as_chunks::<LANES>().0[0];
+            if ROWS > 1 {
+                // Rows lie too far apart for the hardware to fetch the next chunk's.
+                for column in [
+                    2 * shape.key_width() + column,
+                    shape.channels() + head,
+                    shape.channels() + shape.value_heads + head,
+                ] {
+                    isa.prefetch(row.as_ptr().wrapping_add(ROWS * x.stride() + column).cast());
+                }
+            }
             let (strength, skip) = (row[shape.channels() + head], skips[head]);
             Token {
                 written: values.map(|value| value * strength),

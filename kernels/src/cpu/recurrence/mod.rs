@@ -17,6 +17,8 @@ use super::thread_pool::ThreadPool;
 use crate::{Recurrence, RecurrentShape, Rule, StateRun};
 
 const TASK_CHANNELS: usize = 16 * LANES;
+/// A task reads a short part of each row, which the hardware does not fetch ahead.
+const PREFETCH_ROWS: usize = 2;
 
 thread_local! {
     static STRIP: RefCell<Rows> = RefCell::default();
@@ -136,6 +138,7 @@ fn causal_conv1d<I: Isa>(
     (states, runs): (&SharedStates, &[StateRun]),
 ) {
     let channels = layer.shape.channels();
+    let ahead = PREFETCH_ROWS * x.stride();
     let x = SharedRows::new(x);
     let blocks = Blocks::new(channels, TASK_CHANNELS);
     workers.run(runs.len() * blocks.count(), &|task| {
@@ -158,12 +161,11 @@ fn causal_conv1d<I: Isa>(
                     #[inline(always)]
                     |rows, conv_state| {
                         for row in rows {
-                            causal_conv1d_row::<I>(
-                                x.part(row, own.clone()),
-                                conv_weights,
-                                biases,
-                                conv_state,
-                            );
+                            let values = x.part(row, own.clone());
+                            for line in values.chunks(LANES) {
+                                isa.prefetch(line.as_ptr().wrapping_add(ahead).cast());
+                            }
+                            causal_conv1d_row::<I>(values, conv_weights, biases, conv_state);
                         }
                     },
                 );
