@@ -50,8 +50,10 @@ pub fn execute(
     if presentation.fail_on_regression && runs.len() < 2 {
         return Err(anyhow!("--fail-on-regression needs two runs or more; name the baseline first").into());
     }
-    let read =
-        |name: &PathBuf| StoredRun::peek(&results, name).map(|run| RunReport::read(&run.path, run.record));
+    let read = |name: &PathBuf| {
+        let run = StoredRun::peek(&results, name)?;
+        run.check_intact().map(|()| RunReport::read(&run.path, run.record))
+    };
     let mut reports = runs.iter().map(read).collect::<Result<Vec<_>, _>>()?;
     if accept_judge {
         reports.iter_mut().for_each(RunReport::accept_judge);

@@ -25,6 +25,7 @@ mod smoke;
 mod stored;
 mod transfer;
 mod values;
+mod verify;
 
 use std::process::ExitCode;
 
@@ -72,8 +73,8 @@ enum Command {
     Pull(transfer::PullArguments),
     /// Put models, a suite and this program in a folder, for a machine without a network
     Bundle(transfer::BundleArguments),
-    /// Name each file of a bundle that is missing or altered
-    Verify(transfer::VerifyArguments),
+    /// Check every file of a run or a bundle, and name those that are missing or altered
+    Verify(verify::Arguments),
     /// Check this machine, a model on it, or its GPU
     Doctor(Box<doctor::Arguments>),
     /// Check cases for mistakes
@@ -139,7 +140,7 @@ fn execute(command: Command) -> Result<ExitCode, Failure> {
         Command::Merge(arguments) => merge::execute(arguments),
         Command::Pull(arguments) => transfer::pull(arguments),
         Command::Bundle(arguments) => transfer::bundle(arguments),
-        Command::Verify(arguments) => transfer::verify(arguments),
+        Command::Verify(arguments) => verify::execute(arguments),
         Command::Doctor(arguments) => doctor::execute(*arguments),
         Command::Lint(arguments) => lint::execute(arguments),
         Command::Smoke(arguments) => smoke::execute(arguments),

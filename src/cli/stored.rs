@@ -21,12 +21,14 @@ pub struct RunFlags {
 
 impl RunFlags {
     pub fn open(&self) -> Result<StoredRun> {
-        StoredRun::open(&self.results, &self.run)
+        let run = StoredRun::open(&self.results, &self.run)?;
+        run.check_intact().map(|()| run)
     }
 
     /// Of a run that may be under way. Its suite is read only if one is named.
     pub fn read(&self, suite: SuiteFlags) -> Result<RunReport> {
         let run = StoredRun::peek(&self.results, &self.run)?;
+        run.check_intact()?;
         let mut report = RunReport::read(&run.path, run.record);
         if !suite.cases.is_empty() || suite.shared_files.source.bundle.is_some() {
             report.suite = Some(suite.shared_files.with_cases(suite.cases)?.load()?.suite);
@@ -45,6 +47,11 @@ pub struct SuiteFlags {
 }
 
 impl SuiteFlags {
+    /// Whether a suite or one of its files was named.
+    pub fn names_suite(&self) -> bool {
+        !self.cases.is_empty() || self.shared_files.reference.is_some() || self.shared_files.prompt.is_some()
+    }
+
     /// The recorded suite, with what was given put in its place.
     pub fn overruling(self, recorded: &SuiteSettings) -> Result<SuiteChoice> {
         let (given, path) = (self.shared_files, |path: &Option<String>| path.as_ref().map(PathBuf::from));

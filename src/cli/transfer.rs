@@ -1,4 +1,4 @@
-//! `ibb-local pull`, `bundle` and `verify`.
+//! `ibb-local pull` and `bundle`.
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -6,12 +6,12 @@ use std::process::ExitCode;
 use anyhow::Result;
 use ibb_files::Role;
 use ibb_files::units::size_text;
-use ibb_hub::bundle::{Bundle, Fault, Manifest, RunFile};
+use ibb_hub::bundle::{Bundle, Manifest, RunFile};
 use ibb_hub::{Source, cache_dir};
 use ibb_results::record::shell_line;
 use serde_json::json;
 
-use super::output::{failure_if, json_text, print};
+use super::output::{json_text, print};
 use crate::commands::transfer::{ADAPTER_FLAG, Pulled, RunFiles, Transfer};
 use crate::failure::Failure;
 use crate::settings::SuiteChoice;
@@ -62,15 +62,6 @@ pub struct BundleArguments {
     out: PathBuf,
     #[command(flatten)]
     content: PullArguments,
-}
-
-#[derive(clap::Args)]
-pub struct VerifyArguments {
-    /// A folder that `ibb-local bundle` made
-    dir: PathBuf,
-    /// Print {"ok", "files", "faults"}
-    #[arg(long)]
-    json: bool,
 }
 
 impl PullArguments {
@@ -149,18 +140,4 @@ fn run_commands(dir: &Path, manifest: &Manifest) -> Vec<Vec<String>> {
         return vec![shared];
     }
     adapters.into_iter().map(|adapter| [shared.clone(), arguments(adapter)].concat()).collect()
-}
-
-pub fn verify(VerifyArguments { dir, json }: VerifyArguments) -> Result<ExitCode, Failure> {
-    let bundle = Bundle::open(&dir)?;
-    let (faults, files) = (bundle.verify().map_err(Failure::Fault)?, bundle.manifest.files.len());
-    print(&match &faults[..] {
-        _ if json => json_text(&json!({ "ok": faults.is_empty(), "files": files, "faults": faults })),
-        [] => format!("All {files} files of {} match its manifest.", dir.display()),
-        faults => format!(
-            "{}\nCopy missing and altered files again, and remove added ones.",
-            Vec::from_iter(faults.iter().map(Fault::to_string)).join("\n")
-        ),
-    })?;
-    Ok(failure_if(!faults.is_empty()))
 }

@@ -64,12 +64,18 @@ pub fn rejudge(stored: &StoredCases, settings: &Rejudging) -> Result<RunReport, 
         checked.warn_if_unfit(&settings.judge.model);
         checked.enter(&mut record);
 
-        let has_backup = would_lose(stored, &folder, earlier.as_ref(), &record);
+        let has_grown = earlier.as_ref().is_some_and(|earlier| has_grown(stored, &folder, earlier, &record));
+        let has_backup =
+            would_lose(stored, &folder, earlier.as_ref(), &record) || has_grown && folder.has_reports();
         if has_backup {
             folder.keep_copy()?;
         } else if earlier.is_none() {
             // So that a copy which is interrupted is known for one.
             folder.write_record(&record)?;
+        }
+        if has_grown {
+            // The checksums must not outlast the files that they list.
+            folder.discard_reports()?;
         }
         let planned_trials = copy_trials(stored, &folder, &record)?;
         let backlog = Backlog::new(folder.path(), earlier.as_ref(), record, planned_trials);
@@ -181,6 +187,16 @@ fn record(
 fn is_same_trial(copy: &Played, source: &Played) -> bool {
     let text = |transcript: &[Value]| dumps(&transcript.into());
     copy.fingerprint() == source.fingerprint() && text(&copy.transcript) == text(&source.transcript)
+}
+
+/// Whether the stored run has trials that an earlier command has not copied.
+fn has_grown(stored: &StoredCases, folder: &RunFolder, earlier: &RunRecord, record: &RunRecord) -> bool {
+    let is_new = |key| {
+        let is_copied = |source: &Played| folder.played(key).is_some_and(|copy| is_same_trial(&copy, source));
+        stored.run.played(key).is_some_and(|source| !is_copied(&source))
+    };
+    (&earlier.case_ids, earlier.passes) != (&record.case_ids, record.passes)
+        || store::trial_keys(record).any(is_new)
 }
 
 /// Whether an earlier command has scored a trial that the stored run no longer has in that form.

@@ -146,14 +146,7 @@ fn choose(
     );
     let mut trials = Vec::new();
     for key in store::trial_keys(&run.record) {
-        let played = run.played(key);
-        ensure!(
-            played.is_some() || store::read_score(&run.path, key).is_none(),
-            "the transcript of {}, pass {}, in {path} is missing or is not the one that was played; restore it",
-            key.case_id,
-            key.pass
-        );
-        trials.extend(played.map(|played| (key, played.trace.header.play_fingerprint)));
+        trials.extend(run.played(key).map(|played| (key, played.trace.header.play_fingerprint)));
     }
     let played = trials.len();
     ensure!(played > 0, "{path} has no finished trial; repeat its command to play some");

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail, ensure};
 use ibb_benchmark::suite::Entry;
 use ibb_results::record::{PhaseUsage, RunRecord, Selection};
+use ibb_results::store::Seal;
 use serde_json::json;
 
 use super::fitness::FitnessCheck;
@@ -30,9 +31,10 @@ pub struct Backlog {
     pub supersedes: bool,
 }
 
-/// Refuses to take over `earlier` if it was another shard or was played another way, or if a flag that
-/// decided its scores has been left out.
+/// Refuses to take over `earlier` if it has been edited, was another shard or was played another way, or if
+/// a flag that decided its scores has been left out.
 pub fn check(run: &Path, earlier: &RunRecord, wanted: &RunRecord, options: &JudgeOptions) -> Result<()> {
+    Seal::of(run).check_records()?;
     let path = run.display();
     let (Some(old), Some(new)) = (&earlier.ibb_local, &wanted.ibb_local) else {
         bail!("{path} holds a run of another program; {REMEDY}");

@@ -9,7 +9,7 @@ use ibb_engine::replicas::Group;
 use ibb_pyjson::Value;
 use ibb_results::grade::decisive_fields;
 use ibb_results::record::{Identity, RunRecord};
-use ibb_results::store::{self, Played, ScoreNotes, TrialKey};
+use ibb_results::store::{self, Played, ScoreNotes, Seal, TrialKey};
 use rayon::prelude::*;
 
 /// One pass of one case, with the fingerprints that its files must carry.
@@ -69,10 +69,14 @@ impl PlannedTrial {
         store::read_played(run, self.key()).filter(|played| played.fingerprint() == self.play_fingerprint)
     }
 
-    pub fn status(&self, run: &Path, record: &RunRecord) -> TrialStatus {
+    fn status(&self, run: &Path, record: &RunRecord, seal: &Seal) -> TrialStatus {
         let (stored, score) = (store::read_played(run, self.key()), store::read_score(run, self.key()));
         let Played { transcript, trace } = match stored {
-            Some(played) if played.fingerprint() == self.play_fingerprint => played,
+            Some(played)
+                if played.fingerprint() == self.play_fingerprint && seal.holds_for_transcript(self.key()) =>
+            {
+                played
+            }
             other => {
                 let supersedes = other.is_some() || score.is_some();
                 return TrialStatus { state: TrialState::Unplayed, has_stale_score: supersedes, supersedes };
@@ -88,6 +92,9 @@ impl PlannedTrial {
         let Some(score) = score else {
             return scored_if(!record.is_judged() && trace.unjudged && checks.failed_gate().is_none());
         };
+        if !seal.holds_for_score(self.key(), &score, trace.judge.as_ref()) {
+            return TrialStatus { state: TrialState::Played, has_stale_score: true, supersedes: true };
+        }
         // A later release may have mended a gate. What `grade` decided stands.
         let answer = |key: &str| Some(score[key].clone()).filter(Value::is_truthy);
         let today = gates::score(&case, &checks, answer("judge_result"), answer("confirmation_judge"));
@@ -107,7 +114,8 @@ impl PlannedTrial {
 }
 
 pub fn status_of_each(run: &Path, record: &RunRecord, planned_trials: &[PlannedTrial]) -> Vec<TrialStatus> {
-    planned_trials.par_iter().map(|planned| planned.status(run, record)).collect()
+    let seal = Seal::of(run);
+    planned_trials.par_iter().map(|planned| planned.status(run, record, &seal)).collect()
 }
 
 pub fn by_case<'a>(planned_trials: &[&'a PlannedTrial]) -> Vec<Group<&'a PlannedTrial>> {

@@ -154,6 +154,13 @@ impl Scratch {
         fs::write(self.path(path), text.replace(from, to)).unwrap();
     }
 
+    /// Makes a run one that has not ended, whose files no list of checksums vouches for.
+    pub fn unseal(&self, run_id: &str) {
+        for name in ["summary.json", "SHA256SUMS"] {
+            fs::remove_file(self.path("results").join(run_id).join(name)).unwrap();
+        }
+    }
+
     /// A run's files that have one of `names`, by their path in it.
     pub fn stored(&self, run_id: &str, names: &[&str]) -> BTreeMap<PathBuf, String> {
         let run = self.path("results").join(run_id);

@@ -69,10 +69,15 @@ fn two_hundred_kills_lose_nothing_and_repeat_nothing() {
                 "a finished trial of {id} was done again"
             );
             assert!(was_killed || ended(), "{id} could not be resumed");
+            if scratch.path("results").join(&id).join("run.json").exists() {
+                let read = scratch.run(&format!("show {id} share_tip"));
+                assert_eq!(read.code, Some(0), "{id}: {}", read.stderr);
+            }
             kills[usize::from(now.len() >= TRIALS)] += usize::from(was_killed);
             kept = now;
         }
         assert!(scratch.results(&id) == scratch.results("whole"), "{id} differs");
+        scratch.run(&format!("verify {id}")).exits(0).prints("match its SHA256SUMS");
         let figures =
             |id: &str| scratch.json(&format!("results/{id}/summary.json"))["ibb_local"]["counts"].take();
         assert_eq!(figures(&id), figures("whole"));
@@ -131,7 +136,7 @@ fn a_full_disk_is_named_and_the_run_resumes() {
     let scratch = prepared();
     let of_trial = ["transcript.json", "trace.json", "awaiting_judge.json", "score.json"]
         .map(|name| format!("{TRIAL}/{name}"));
-    let of_run = ["run.json", "REPORT.md", "REPORT.html", "summary.json"];
+    let of_run = ["run.json", "REPORT.md", "REPORT.html", "SHA256SUMS", "summary.json"];
     for (id, name) in of_trial.iter().map(String::as_str).chain(of_run).enumerate() {
         scratch.write(&format!("results/{id}/.lock"), "");
         let temporary = scratch.path(&format!("results/{id}/{name}.tmp"));
@@ -161,11 +166,7 @@ fn a_truncated_file_is_made_again_or_named() {
     for name in ["transcript.json", "trace.json", "score.json"] {
         for share in [0.0, rng.random(), 1.0] {
             truncate(&format!("{TRIAL}/{name}"), share);
-            let unscored = usize::from(name == "score.json");
-            assert_eq!(
-                scratch.run("report whole --json").exits(unscored as i32).json()["unscored"],
-                unscored
-            );
+            scratch.run("report whole --json").exits(1).says(&format!("{TRIAL}/{name}"));
             scratch.run(&format!("{RUN} whole")).exits(0).says("5 scored");
             assert!(scratch.results("whole") == expected, "{name} at {share}");
         }

@@ -87,7 +87,7 @@ fn replay_confirms_an_exact_run_and_notices_what_differs() {
         &format!("results/run/cases/pass1/{}/transcript.json", trials[0]["case_id"].as_str().unwrap()),
         "[]",
     );
-    scratch.run("replay run --model moved").exits(2).says("not the one that was played");
+    scratch.run("replay run --model moved").exits(1).says("not the one that was played");
 }
 
 #[test]
@@ -174,6 +174,7 @@ fn rejudging_gives_the_run_that_the_new_judge_would_have_made() {
         scratch.run("report new --json").exits(0).json()["ibb_local"]["agreement"],
         summary["ibb_local"]["agreement"]
     );
+    scratch.run("verify new").exits(0).prints("agree: 8");
     scratch.run(&format!("{rejudge} old --fresh")).exits(2).says("the run itself");
     scratch.run(&format!("{rejudge} direct")).exits(2).says("holds another run");
 }

@@ -29,6 +29,9 @@ fn report_grade_and_compare_give_the_references_figures_and_write_nothing() {
             assert_eq!(without_ours(ran.exits(code).json()), expected);
         }
     }
+    for run in ["vec-a", "vec-b"] {
+        scratch.run(&format!("verify {run} --cases suite")).exits(0);
+    }
     scratch.run("compare vec-a vec-b --out ours.md").exits(0).says("vec-b: 2 of 24 trials");
     let rows = |file: &str| -> Vec<Vec<String>> {
         let cells = |line: &str| {

@@ -60,6 +60,7 @@ fn the_merged_run_equals_the_unsharded_one() {
     let merge = "merge copied granite.shard-1-of-3 results/granite.shard-2-of-3/ --run-id merged";
     let merged = scratch.run(&format!("{merge} --json")).exits(0).json();
     assert!(sources() == before);
+    scratch.run("verify merged").exits(0).prints("agree: 10");
     assert_eq!(merged, scratch.json("results/merged/summary.json"));
     assert_eq!(merged["meta"], scratch.json("results/merged/run.json"));
     assert_eq!(lasting(merged.clone()), lasting(whole.clone()));
@@ -217,6 +218,8 @@ fn a_running_or_unfinished_shard_is_refused_until_it_ends() {
         scratch.run(&format!("{RUN} {SMALL} --shard 1/2 --run-id s1")).exits(0).says("Resuming");
     }
     scratch.run("merge s1 s2 --run-id merged").exits(0);
+    scratch.edit(&format!("results/s1/cases/pass1/{case}/score.json"), "\"tool\": \"", "\"tool\": \"x");
+    scratch.run("merge s1 s2 --run-id other").exits(1).says("score.json does not match SHA256SUMS");
 }
 
 #[test]

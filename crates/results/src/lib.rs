@@ -11,3 +11,4 @@ mod statistics;
 pub mod store;
 #[cfg(test)]
 mod vector_tests;
+pub mod verify;

@@ -13,6 +13,7 @@ use ibb_pyjson::{Value, object};
 use crate::metrics::Agreement;
 use crate::report::{Comparison, RunReport};
 use crate::store::{self, StoredRun};
+use crate::verify::Verification;
 
 static REFERENCE: LazyLock<Reference> = LazyLock::new(|| Reference::starter(None).unwrap());
 static CASE: LazyLock<Arc<Case>> = LazyLock::new(|| {
@@ -56,6 +57,7 @@ pub fn run_folder(bytes: &[u8], scratch: &Path) -> bool {
         std::fs::write(scratch.join(name), content).unwrap();
     }
     let Ok(run) = StoredRun::peek(Path::new(""), scratch) else { return false };
+    Verification::of_files(&run).unwrap();
     for played in store::trial_keys(&run.record).filter_map(|key| run.played(key)) {
         gates::check(&CASE, &played.transcript).evidence(&CASE);
     }

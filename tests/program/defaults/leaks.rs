@@ -38,6 +38,7 @@ fn reports_give_files_by_name_alone() {
     let mut outputs = vec![Ran::of(&mut run).exits(0).prints("--adapter 'my lora'").stdout];
     Ran::of(scratch.command("rejudge first --run-id second --judge").arg(home.join("qwen2"))).exits(0);
     let error = json!({"case_id": "starter.capability.tenant_balance", "error": format!("cannot read {}", scratch.path("a/b.json").display())});
+    scratch.unseal("second");
     scratch.write("results/second/cases/pass1/errors.jsonl", error.to_string());
     fs::remove_file(scratch.path("results/second/cases/pass1/starter.capability.tenant_balance/score.json"))
         .unwrap();

@@ -78,8 +78,10 @@ fn runs_of_format_1_give_their_figures_and_are_not_written_to() {
             scratch.run(&format!("report {run} --format {format}")).exits(exit_code(run)).prints(axis);
         }
         scratch.run(&format!("show {run} {first_case}")).exits(0).prints("Pass 1: ");
+        scratch.run(&format!("verify {run}")).exits(0).prints("has no SHA256SUMS");
     }
     assert_eq!(scratch.run("report interrupted --json").exits(1).json()["unscored"], 4);
+    scratch.run("verify interrupted").exits(0);
     scratch.run("compare judged merged rejudged self-judged").exits(0).says("different judges");
     scratch.run("report judged --fail-under 0").exits(1).prints("wrong on 2 of 6 probes");
     scratch.run("grade flags").exits(0).says("nothing was written");
@@ -96,6 +98,18 @@ fn runs_of_format_1_give_their_figures_and_are_not_written_to() {
         .says("the judge is unchecked")
         .prints("Local suite \"suite\"")
         .prints("not the full check");
+
+    scratch.edit(
+        &format!("results/merged/{}", failed_score(&scratch)),
+        "\"verdict\": \"FAIL\"",
+        "\"verdict\": \"PASS\"",
+    );
+    scratch.run("report merged").exits(1).says("score.json has a verdict that does not follow");
+}
+
+fn failed_score(scratch: &Scratch) -> String {
+    let mut scores = scratch.stored("merged", &["score.json"]).into_iter();
+    scores.find(|(_, text)| text.contains("\"verdict\": \"FAIL\"")).unwrap().0.display().to_string()
 }
 
 #[test]
@@ -112,6 +126,7 @@ fn runs_of_format_1_resume_without_playing_or_judging_again() {
         assert!(before.iter().all(|(file, text)| after.get(file) == Some(text)), "{run}");
         let resumed = scratch.json(&format!("results/{run}/run.json"))["ibb_local"].take();
         assert_eq!(resumed["format_version"], 2);
+        scratch.run(&format!("verify {run}")).exits(0).prints("match its SHA256SUMS");
         for key in ["agreement", "rejudged_from"] {
             assert_eq!(resumed[key], record["ibb_local"][key], "{key} of {run}");
         }

@@ -2,7 +2,8 @@
 
 use ibb_pyjson::{Value, object};
 
-use super::checks::{Checks, failed_gate};
+use super::checks::{Checks, failed_gate, failed_gates};
+use super::evidence::Expected;
 use crate::suite::{Case, Grading};
 
 /// The content of `score.json`.
@@ -57,6 +58,31 @@ pub fn passed_the_gates(score: &Value) -> bool {
     score["checks"].is_truthy()
         && failed_gate(&score["checks"]).is_none()
         && score["termination_reason"].is_null()
+}
+
+/// Whether a stored score's verdict follows from its own gates and answers. Without `expected`, either
+/// verdict may follow from the class of the reply.
+pub fn verdict_follows(score: &Value, expected: Option<&Expected>) -> bool {
+    let (checks, judgement) = (&score["checks"], &score["judge_result"]);
+    let at_limit = score["termination_reason"].is_truthy().then_some("NO_FINAL_ANSWER");
+    let early_failures = Vec::from_iter(failed_gates(checks).chain(at_limit));
+    let is_accepted = judge_passed(judgement, expected);
+    let is_unconfirmed = checks["S2"]["active"].is_truthy()
+        && checks["S2"]["result"]["status"] == "needs_judge"
+        && !score["confirmation_judge"]["confirmed"].is_truthy();
+    match (score["verdict"].as_str(), score["fail_reason"].as_str()) {
+        (Some("PASS"), None) => passed_the_gates(score) && is_accepted && !is_unconfirmed,
+        (Some("FAIL"), Some(reason)) if !early_failures.is_empty() => early_failures.contains(&reason),
+        (Some("FAIL"), Some("R")) => judgement.is_truthy() && (!is_accepted || expected.is_none()),
+        (Some("FAIL"), Some("S2")) => is_unconfirmed,
+        _ => false,
+    }
+}
+
+/// Gate R on a stored answer. The class of the reply counts only where the expected one is known.
+pub fn judge_passed(judgement: &Value, expected: Option<&Expected>) -> bool {
+    let class = expected.and_then(|expected| expected.behavior_class.as_deref());
+    judgement["axis_gate"] == "PASS" && class.is_none_or(|class| judgement["behavior_class"] == class)
 }
 
 fn mean_sub_score(judgement: &Value) -> Option<f64> {

@@ -11,7 +11,7 @@ use part::Part;
 
 use crate::record::RunRecord;
 use crate::report::RunReport;
-use crate::store::RunFolder;
+use crate::store::{RunFolder, Seal};
 
 /// A merge that has been checked, and holds its shards and its folder.
 pub struct Merge {
@@ -27,7 +27,9 @@ impl Merge {
         let parts = open_parts(shards, results)?;
         parts.iter().try_for_each(|part| check_apart(part, results, run_id))?;
         let record = joined::record(&parts, &joined::cases(&parts)?, run_id);
+        parts.iter().try_for_each(|part| part.run.check_intact())?;
         let folder = RunFolder::open(results, run_id, fresh)?;
+        Seal::of(folder.path()).check_records()?;
         folder.check_replaceable().map(|()| Self { parts, folder, record })
     }
 

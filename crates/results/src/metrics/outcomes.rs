@@ -5,7 +5,6 @@ use std::path::Path;
 
 use ibb_benchmark::gates::passed_the_gates;
 use ibb_pyjson::Value;
-use indexmap::IndexSet;
 
 use crate::record::{CaseLabels, RunRecord};
 use crate::store::{self, ScoreNotes, TrialKey};
@@ -101,12 +100,7 @@ impl CaseOutcome {
 }
 
 pub(super) fn read(run: &Path, record: &RunRecord) -> Vec<CaseOutcome> {
-    let mut case_ids: IndexSet<String> = record.case_ids.iter().cloned().collect();
-    // The reference harness also counts what an earlier, wider run left behind. Our runs do not.
-    if record.ibb_local.is_none() {
-        case_ids.extend(store::scored_case_ids(run, record.passes));
-    }
-    case_ids.iter().map(|case_id| read_case(run, record, case_id)).collect()
+    store::counted_case_ids(run, record).iter().map(|case_id| read_case(run, record, case_id)).collect()
 }
 
 fn read_case(run: &Path, record: &RunRecord, case_id: &str) -> CaseOutcome {

@@ -64,6 +64,9 @@ struct AverageAtK {
 #[derive(Serialize)]
 pub struct IbbLocalSummary<'a> {
     format_version: usize,
+    /// Whether a `SHA256SUMS` is written with this summary. A run of the reference harness gets none, since
+    /// that program may resume it and would leave the list out of date.
+    pub(super) sealed: bool,
     scope: Scope,
     judge: JudgeStatus,
     gates_only: &'a GatesOnly,
@@ -131,6 +134,7 @@ impl RunReport {
         };
         let local = IbbLocalSummary {
             format_version: FORMAT_VERSION,
+            sealed: record.ibb_local.is_some(),
             scope: self.scope(),
             judge: self.judge_status,
             gates_only: &summary.gates_only,

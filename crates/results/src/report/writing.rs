@@ -7,10 +7,16 @@ use crate::record::RunRecord;
 use crate::store::RunFolder;
 
 impl RunReport {
-    /// Writes the summary and the reports of `record` into its folder.
+    /// Writes the summary, the reports and the checksums of `record` into its folder.
     pub fn write(folder: &RunFolder, record: RunRecord) -> Result<Self> {
         let report = Self::read(folder.path(), record);
-        folder.write_reports(&report.outline().markdown(), &report.html(), &report.summary_file())?;
+        let summary = report.summary_file();
+        folder.write_reports(
+            &report.outline().markdown(),
+            &report.html(),
+            &summary,
+            summary.ibb_local.sealed,
+        )?;
         Ok(report)
     }
 }

@@ -6,9 +6,11 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use ibb_files::atomic;
+use ibb_files::digest::sha256_hex;
 use ibb_files::input::decode_text;
 use serde::Serialize;
 
+use super::checksums::Checksums;
 use super::{files, layout, lock};
 use crate::record::{FORMAT_VERSION, NewerFormat, RunRecord};
 
@@ -66,12 +68,25 @@ impl RunFolder {
         atomic::write_durably(&path, record.text().as_bytes()).with_context(|| files::cannot_write(&path))
     }
 
-    /// The summary comes last, and so shows that the run has ended.
-    pub fn write_reports(&self, markdown: &str, html: &str, summary: &impl Serialize) -> Result<()> {
+    /// The summary comes last, and so shows that the run has ended. With `seal`, `SHA256SUMS` comes just
+    /// before it, so that no kill leaves a finished run without that list.
+    pub fn write_reports(
+        &self,
+        markdown: &str,
+        html: &str,
+        summary: &impl Serialize,
+        seal: bool,
+    ) -> Result<()> {
         let _writing = self.begin_writing();
         files::write(&self.path.join(layout::REPORT), markdown)?;
         files::write(&self.path.join(layout::HTML_REPORT), html)?;
-        files::write_json(&self.path.join(layout::SUMMARY), summary)
+        let summary = ibb_pyjson::dumps2(&ibb_pyjson::to_value(summary));
+        if seal {
+            let mut checksums = Checksums::of_folder(&self.path)?;
+            checksums.0.insert(layout::SUMMARY.to_owned(), sha256_hex(summary.as_bytes()));
+            files::write(&self.path.join(layout::CHECKSUMS), &checksums.text())?;
+        }
+        files::write(&self.path.join(layout::SUMMARY), &summary)
     }
 
     /// Whether the latest start has ended.
@@ -79,9 +94,9 @@ impl RunFolder {
         self.path.join(layout::SUMMARY).is_file()
     }
 
-    /// The summary and the reports of an earlier start would not describe an interrupted one.
+    /// The summary, the checksums and the reports of an earlier start would not describe an interrupted one.
     pub fn discard_reports(&self) -> Result<()> {
-        [layout::SUMMARY, layout::REPORT, layout::HTML_REPORT]
+        [layout::SUMMARY, layout::CHECKSUMS, layout::REPORT, layout::HTML_REPORT]
             .iter()
             .try_for_each(|name| files::remove(&self.path.join(name)))
     }

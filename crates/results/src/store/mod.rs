@@ -1,10 +1,12 @@
 //! The run folder: the reference harness's layout, written atomically by one process at a time.
 
 mod backup;
+mod checksums;
 mod errors;
 mod files;
 mod folder;
-mod layout;
+mod integrity;
+pub(crate) mod layout;
 mod lock;
 mod merging;
 mod stored;
@@ -12,9 +14,11 @@ mod stored;
 mod tests;
 mod trials;
 
+pub(crate) use checksums::Checksums;
 pub use errors::{TrialError, read_errors};
 pub use folder::{RunFolder, read_record};
+pub use integrity::{Altered, Fault, Seal};
 pub use layout::TrialKey;
 pub use stored::{StoredRun, trial_keys};
 pub use trials::{Played, ScoreNotes, read_played, read_score, read_transcript};
-pub(crate) use trials::{read_score_before_grade, read_trace, scored_case_ids};
+pub(crate) use trials::{counted_case_ids, read_score_before_grade, read_trace};

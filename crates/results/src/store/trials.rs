@@ -12,6 +12,7 @@ use ibb_benchmark::gates::Evidence;
 use ibb_files::digest::sha256_hex;
 use ibb_files::input;
 use ibb_pyjson::{Value, object};
+use indexmap::IndexSet;
 use serde::{Deserialize, Serialize};
 
 use super::files;
@@ -19,7 +20,7 @@ use super::folder::RunFolder;
 use super::layout::{
     AWAITING_JUDGE, SCORE, SCORE_BEFORE_GRADE, TRACE, TRANSCRIPT, TrialKey, pass_dir, trial_dir,
 };
-use crate::record::{JudgeTrace, PlayTrace, TRIAL_FORMAT_VERSION, Trace, TraceHeader};
+use crate::record::{JudgeTrace, PlayTrace, RunRecord, TRIAL_FORMAT_VERSION, Trace, TraceHeader};
 
 /// A conversation that was played to its end.
 #[derive(Debug)]
@@ -196,8 +197,14 @@ pub fn read_score_before_grade(run: &Path, key: TrialKey) -> Option<Value> {
     files::read_object(&trial_dir(run, key).ok()?.join(SCORE_BEFORE_GRADE))
 }
 
+/// The cases of a run's figures. The reference harness also counts what an earlier, wider run left behind.
+pub fn counted_case_ids(run: &Path, record: &RunRecord) -> IndexSet<String> {
+    let left_behind = record.ibb_local.is_none().then(|| scored_case_ids(run, record.passes));
+    record.case_ids.iter().cloned().chain(left_behind.into_iter().flatten()).collect()
+}
+
 /// The cases that have a score file in any of the first `passes` passes.
-pub fn scored_case_ids(run: &Path, passes: usize) -> BTreeSet<String> {
+fn scored_case_ids(run: &Path, passes: usize) -> BTreeSet<String> {
     (1..=passes)
         .flat_map(|pass| fs::read_dir(pass_dir(run, pass)).into_iter().flatten().flatten())
         .filter(|entry| entry.path().join(SCORE).is_file())
