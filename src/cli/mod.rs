@@ -6,6 +6,7 @@ mod doctor;
 mod flags;
 #[cfg(feature = "cuda")]
 mod gpu;
+mod import;
 mod inspect;
 mod interruption;
 mod judge_check;
@@ -63,6 +64,8 @@ enum Command {
     Grade(rescore::GradeArguments),
     /// Score a run's transcripts with another judge, as a new run
     Rejudge(Box<rescore::RejudgeArguments>),
+    /// Make a run of transcripts that were played elsewhere, and apply the gates
+    Import(import::Arguments),
     /// Measure a judge on transcripts with plain right answers
     JudgeCheck(Box<judge_check::Arguments>),
     /// Play some of a run's trials again, and say whether they come out the same
@@ -135,6 +138,7 @@ fn execute(command: Command) -> Result<ExitCode, Failure> {
         Command::Compare(arguments) => compare::execute(arguments),
         Command::Grade(arguments) => rescore::grade(arguments),
         Command::Rejudge(arguments) => rescore::rejudge(*arguments),
+        Command::Import(arguments) => import::execute(arguments),
         Command::JudgeCheck(arguments) => judge_check::execute(*arguments),
         Command::Replay(arguments) => replay::execute(*arguments),
         Command::Merge(arguments) => merge::execute(arguments),

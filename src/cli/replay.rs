@@ -44,7 +44,7 @@ pub fn execute(
     let run = run.open()?;
     let own = run.record.ibb_local.as_ref();
     let (own, played) = own.zip(own.and_then(|own| own.settings.candidate.as_ref())).with_context(|| {
-        format!("{} does not record how it was played, as the reference harness's runs do not; only `rejudge` and `grade` can repeat part of it", run.path.display())
+        format!("{} does not record how it was played, as imported runs and the reference harness's do not; only `rejudge` and `grade` can repeat part of it", run.path.display())
     })?;
     let unreadable =
         || format!("the run.json of {} records settings that cannot be read; restore it", run.path.display());

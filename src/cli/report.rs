@@ -16,13 +16,15 @@ enum Format {
     Json,
     Csv,
     Junit,
+    Jsonl,
+    Inspect,
 }
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
     run: RunFlags,
-    /// json is summary.json, csv has a row for each trial, and junit a test for each case
+    /// json is summary.json, csv has a row for each trial, junit a test for each case, jsonl each transcript with its score, and inspect is a log for inspect_ai
     #[arg(long, value_enum, default_value = "text")]
     format: Format,
     /// The same as --format json
@@ -55,6 +57,8 @@ pub fn execute(
         Format::Json => json_text(&report.summary_file()),
         Format::Csv => report.csv().map_err(Failure::Fault)?,
         Format::Junit => report.junit(),
+        Format::Jsonl => report.jsonl(),
+        Format::Inspect => report.inspect_log(),
     };
     out.map_or_else(|| print(&text), |path| write_file(&path, &text))?;
     Ok(exit_code(&[report], fail_under))

@@ -4,6 +4,7 @@ pub mod doctor;
 pub mod dry_run;
 #[cfg(feature = "cuda")]
 pub mod gpu_check;
+pub mod import;
 pub mod judge_check;
 pub mod rejudge;
 pub mod replay;

@@ -9,7 +9,7 @@ pub mod play;
 pub mod preflight;
 pub mod provenance;
 pub mod resume;
-mod score;
+pub mod score;
 pub mod start;
 pub mod trials;
 pub mod workload;

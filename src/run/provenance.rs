@@ -48,9 +48,7 @@ impl RunPlan<'_> {
             judge_extra_body: json!({}),
             prompt_path: Some(selection.chosen.reference.prompt_path.display().to_string()),
             prompt_hash: Some(suite.prompt_hash().to_owned()),
-            harness_hash: Some(
-                sha256_hex(concat!("ibb-local ", env!("CARGO_PKG_VERSION")).as_bytes())[..12].to_owned(),
-            ),
+            harness_hash: Some(harness_hash()),
             candidate_label: settings.candidate_label.clone(),
             ibb_local: Some(self.own_record(candidate)),
             ..RunRecord::default()
@@ -147,6 +145,11 @@ fn distinct_tools(cases: &[Arc<Entry>]) -> Vec<Value> {
         }
     }
     tools.into_values().collect()
+}
+
+/// What stands in `run.json` for the reference harness's hash of its own sources.
+pub fn harness_hash() -> String {
+    sha256_hex(concat!("ibb-local ", env!("CARGO_PKG_VERSION")).as_bytes())[..12].to_owned()
 }
 
 pub fn absolute(path: &Path) -> String {

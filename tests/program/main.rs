@@ -10,6 +10,7 @@ mod defaults;
 mod devices;
 mod files;
 mod hub;
+mod import;
 mod integrity;
 mod interruptions;
 mod less_work;

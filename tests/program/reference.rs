@@ -109,6 +109,16 @@ fn the_references_transcripts_are_judged_again() {
 
 #[test]
 #[ignore = "needs ../shared"]
+fn the_references_transcripts_are_imported_with_the_same_gates() {
+    let scratch = prepared();
+    scratch.run("report vec-a --format jsonl --out a.jsonl").exits(0);
+    let theirs = scratch.run("report vec-a --json").json();
+    let ours = scratch.run("import a.jsonl --cases suite --run-id ours --json").exits(0).json();
+    assert_eq!(ours["ibb_local"]["gates_only"], theirs["ibb_local"]["gates_only"]);
+}
+
+#[test]
+#[ignore = "needs ../shared"]
 fn the_official_cases_pass_the_lint_and_the_edge_cases_do_not() {
     let scratch = prepared();
     let lint = Ran::of(scratch.command("lint --json").env("INDICBANKBENCH_DATA", "suite")).exits(0).json();

@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock};
 use ibb_benchmark::gates;
 use ibb_benchmark::lint;
 use ibb_benchmark::suite::{self, Case, Reference, Suite};
-use ibb_benchmark::trial::{Script, smoke};
+use ibb_benchmark::trial::{Script, in_openai_form, play_recorded, smoke};
 use ibb_pyjson::{Value, object};
 
 use crate::metrics::Agreement;
@@ -47,7 +47,11 @@ pub fn script(bytes: &[u8]) -> bool {
 }
 
 fn play(case: &Arc<Case>, script: &Value) -> bool {
-    Script::from_value(script).and_then(|script| smoke(case, &script)).is_ok()
+    let Ok(played) = Script::from_value(script).and_then(|script| smoke(case, &script)) else { return false };
+    let exported = Vec::from_iter(played["transcript"].members().iter().map(in_openai_form));
+    let imported = play_recorded(case, &exported).expect("an export can be imported");
+    assert_eq!(imported.len(), exported.len());
+    true
 }
 
 pub fn run_folder(bytes: &[u8], scratch: &Path) -> bool {
@@ -66,7 +70,16 @@ pub fn run_folder(bytes: &[u8], scratch: &Path) -> bool {
     let shown = one.case_report("a", None).map(|case_report| case_report.terminal()).unwrap_or_default();
     let compared =
         Comparison::new(both, false).map(|comparison| comparison.outline().markdown()).unwrap_or_default();
-    for text in [shown, compared, one.outline().terminal(None), one.csv().unwrap(), one.junit(), one.html()] {
+    for text in [
+        shown,
+        compared,
+        one.outline().terminal(None),
+        one.csv().unwrap(),
+        one.junit(),
+        one.jsonl(),
+        one.inspect_log(),
+        one.html(),
+    ] {
         assert!(!text.contains('\u{1b}'), "an escape reaches the output");
     }
     assert!(Agreement::between(&one.summary, &other.summary).flipped.is_empty());

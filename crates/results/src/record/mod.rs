@@ -22,7 +22,9 @@ pub use command::shell_line;
 pub use fitness::{Fitness, JudgeStatus};
 pub use identity::Identity;
 pub use official::{OFFICIAL, OFFICIAL_CASES};
-pub use run::{CaseLabels, IbbLocalRecord, MachineRecord, RejudgedFrom, RunRecord, Selection, SuiteRecord};
+pub use run::{
+    CaseLabels, IbbLocalRecord, ImportedFrom, MachineRecord, RejudgedFrom, RunRecord, Selection, SuiteRecord,
+};
 pub use run_file::{FORMAT_VERSION, MAX_PASSES, NewerFormat};
 pub use scope::Scope;
 pub use settings::{
@@ -36,7 +38,10 @@ pub use trace::{
 pub(crate) use urls::text_without_secrets;
 pub use warnings::Warnings;
 
-/// The local time, as the reference harness writes it.
+/// How the reference harness writes a time.
+pub(crate) const TIME_FORMAT: &str = "%Y-%m-%d %H:%M:%S";
+
+/// The local time.
 pub fn now() -> String {
-    chrono::Local::now().format("%Y-%m-%d %H:%M:%S").to_string()
+    chrono::Local::now().format(TIME_FORMAT).to_string()
 }

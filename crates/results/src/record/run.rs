@@ -83,6 +83,8 @@ pub struct IbbLocalRecord {
     pub settings: RecordedSettings,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rejudged_from: Option<RejudgedFrom>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub imported_from: Option<ImportedFrom>,
     /// The command that repeats the run. It is written from `settings`, and never read back.
     #[serde(skip_deserializing)]
     pub command: String,
@@ -134,6 +136,14 @@ pub struct RejudgedFrom {
     pub backend: String,
 }
 
+/// The file from which `import` took the transcripts.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ImportedFrom {
+    pub path: String,
+    /// The digest of the file's text, as UTF-8 with plain line ends.
+    pub sha256: String,
+}
+
 impl RunRecord {
     /// Our keys, which a record gains when this program first writes to it.
     pub fn ibb_local_mut(&mut self) -> &mut IbbLocalRecord {
@@ -147,6 +157,10 @@ impl RunRecord {
     /// What decides the scores, in a run of ours that has a judge.
     pub fn judge(&self) -> Option<&Identity> {
         self.ibb_local.as_ref()?.score.as_ref()
+    }
+
+    pub fn imported_from(&self) -> Option<&ImportedFrom> {
+        self.ibb_local.as_ref()?.imported_from.as_ref()
     }
 
     pub fn fitness(&self) -> Option<&Fitness> {

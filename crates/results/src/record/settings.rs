@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct RecordedSettings {
-    /// The candidate's settings, or `None` if the reference harness played the trials.
+    /// The candidate's settings, or `None` if another program played the trials.
     pub candidate: Option<CandidateSettings>,
     /// The suite that was played.
     pub suite: SuiteSettings,

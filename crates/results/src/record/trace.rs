@@ -12,7 +12,7 @@ pub const CONTEXT_ERROR: &str = "ContextError";
 pub struct Trace {
     #[serde(rename = "ibb_local")]
     pub header: TraceHeader,
-    /// The candidate's completions, or `None` if the reference harness played the trial.
+    /// The candidate's completions, or `None` if another program played the trial.
     pub candidate: Option<PlayTrace>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub judge: Option<JudgeTrace>,

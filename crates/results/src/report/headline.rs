@@ -39,7 +39,8 @@ impl RunReport {
     pub(super) fn headline(&self) -> String {
         let Self { summary, on_gates, .. } = self;
         let start = format!("{} pass^{}", self.scope_name(), summary.passes);
-        let unscored = format!("unscored trials: {}", summary.unscored);
+        let imported = if self.record.imported_from().is_some() { "; imported transcripts" } else { "" };
+        let unscored = format!("unscored trials: {}{imported}", summary.unscored);
         let at_most = format!("{start}: at most {} (upper bound, gates only)", figure(summary.upper_bound()));
         let judged = format!(
             "{start}: {}; gates only: {}; {unscored}",
@@ -81,8 +82,12 @@ impl RunReport {
             caveats.push(GATES_ARE_BLIND.to_owned());
         }
         if summary.unscored > 0 {
+            let remedy = match record.imported_from() {
+                Some(_) => "trials that the imported file lacks need a new import",
+                None => "repeating the command tries them again",
+            };
             caveats.push(format!(
-                "{} of {} trials have no score. They count as not passed, except in an upper bound. errors.jsonl gives the causes; repeating the command tries them again.",
+                "{} of {} trials have no score. They count as not passed, except in an upper bound. errors.jsonl gives the causes; {remedy}.",
                 summary.unscored, summary.single_shot.total
             ));
         }

@@ -1,4 +1,4 @@
-//! Results for people and for other programs: the terminal, Markdown, HTML, CSV and JUnit.
+//! Results for people and for other programs: the terminal, Markdown, HTML, CSV, JUnit and transcripts.
 
 mod case_report;
 mod comparability;
@@ -22,6 +22,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod text;
+mod transcripts;
 mod writing;
 
 pub use comparison::Comparison;

@@ -25,6 +25,7 @@ pub(super) fn facts(record: &RunRecord) -> Vec<(&'static str, String)> {
         ("Judge's adapter, SHA-256", of_judge("adapter_sha256")),
         ("Judge's template, SHA-256", of_judge("template_sha256")),
         ("Judge's prompt, SHA-256", of_judge("prompt_sha256")),
+        ("Imported file, SHA-256", record.imported_from().map(|source| source.sha256.clone())),
         ("Suite's fingerprint", Some(local.suite.fingerprint.clone())),
         ("Suite's revision", local.suite.revision.clone()),
         ("Backend", local.machine.backend.clone()),

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use ibb_benchmark::suite::Suite;
 
+use super::paths::short;
 use crate::metrics::{self, Summary, Tally};
 use crate::record::{self, JudgeStatus, RunRecord, Scope};
 
@@ -70,6 +71,18 @@ impl RunReport {
                 "This is a part of the run, which stays whole in its folder (cases {cases}, passes {passes})."
             )
         });
-        shard.into_iter().chain(part).chain(self.record.warnings()).chain(self.tally.notices()).collect()
+        let imported = self.record.imported_from().map(|source| {
+            format!(
+                "The transcripts were imported from {}. Which model wrote them, and with what settings, could not be checked.",
+                short(&source.path)
+            )
+        });
+        imported
+            .into_iter()
+            .chain(shard)
+            .chain(part)
+            .chain(self.record.warnings())
+            .chain(self.tally.notices())
+            .collect()
     }
 }

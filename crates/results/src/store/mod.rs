@@ -19,6 +19,7 @@ pub use errors::{TrialError, read_errors};
 pub use folder::{RunFolder, read_record};
 pub use integrity::{Altered, Fault, Seal};
 pub use layout::TrialKey;
+pub(crate) use stored::read_ended;
 pub use stored::{StoredRun, trial_keys};
 pub use trials::{Played, ScoreNotes, read_played, read_score, read_transcript};
 pub(crate) use trials::{counted_case_ids, read_score_before_grade, read_trace};

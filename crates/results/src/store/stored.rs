@@ -48,20 +48,25 @@ impl StoredRun {
         RunFolder::at(path)
     }
 
-    /// A trial that was played to its end. Those of the reference harness have no trace.
+    /// See [`read_ended`].
     pub fn played(&self, key: TrialKey) -> Option<Played> {
-        if self.record.ibb_local.is_some() {
-            return read_played(&self.path, key);
-        }
-        // The reference harness also keeps the transcript of a trial that broke off.
-        let dir = layout::trial_dir(&self.path, key).ok()?;
-        let has_ended = [layout::SCORE, layout::AWAITING_JUDGE].iter().any(|name| dir.join(name).is_file());
-        let transcript = read_transcript(&self.path, key).filter(|_| has_ended)?;
-        let mut trace = Trace::default();
-        trace.header.play_fingerprint =
-            sha256_hex(ibb_pyjson::dumps(&transcript.as_slice().into()).as_bytes())[..16].to_owned();
-        Some(Played { transcript, trace })
+        read_ended(&self.path, &self.record, key)
     }
+}
+
+/// A trial that was played to its end. Those of the reference harness have no trace.
+pub fn read_ended(run: &Path, record: &RunRecord, key: TrialKey) -> Option<Played> {
+    if record.ibb_local.is_some() {
+        return read_played(run, key);
+    }
+    // The reference harness also keeps the transcript of a trial that broke off.
+    let dir = layout::trial_dir(run, key).ok()?;
+    let has_ended = [layout::SCORE, layout::AWAITING_JUDGE].iter().any(|name| dir.join(name).is_file());
+    let transcript = read_transcript(run, key).filter(|_| has_ended)?;
+    let mut trace = Trace::default();
+    trace.header.play_fingerprint =
+        sha256_hex(ibb_pyjson::dumps(&transcript.as_slice().into()).as_bytes())[..16].to_owned();
+    Some(Played { transcript, trace })
 }
 
 fn read_started(run: &Path) -> Result<RunRecord> {
