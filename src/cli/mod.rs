@@ -20,6 +20,7 @@ mod reference_variables;
 mod replay;
 mod report;
 mod rescore;
+mod review;
 mod run;
 mod show;
 mod smoke;
@@ -66,7 +67,9 @@ enum Command {
     Rejudge(Box<rescore::RejudgeArguments>),
     /// Make a run of transcripts that were played elsewhere, and apply the gates
     Import(import::Arguments),
-    /// Measure a judge on transcripts with plain right answers
+    /// Have people review a sample of a run, and correct its score for the judge's error
+    Review(Box<review::Arguments>),
+    /// Measure a judge on transcripts with plain right answers, or on a run's reviewed trials
     JudgeCheck(Box<judge_check::Arguments>),
     /// Play some of a run's trials again, and say whether they come out the same
     Replay(Box<replay::Arguments>),
@@ -139,6 +142,7 @@ fn execute(command: Command) -> Result<ExitCode, Failure> {
         Command::Grade(arguments) => rescore::grade(arguments),
         Command::Rejudge(arguments) => rescore::rejudge(*arguments),
         Command::Import(arguments) => import::execute(arguments),
+        Command::Review(arguments) => review::execute(*arguments),
         Command::JudgeCheck(arguments) => judge_check::execute(*arguments),
         Command::Replay(arguments) => replay::execute(*arguments),
         Command::Merge(arguments) => merge::execute(arguments),

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 use ibb_pyjson::{Value, dumps, dumps2, str_of};
 use ibb_results::record::JudgeStatus;
-use ibb_results::report::{Outline, RunReport, percent_below, printable};
+use ibb_results::report::{Outline, RunReport, percent_below, percent_within, printable};
 use serde::Serialize;
 
 use crate::failure::Failure;
@@ -98,12 +98,26 @@ pub fn advise_judge(
     print(&advice)
 }
 
-/// `fail_under` is a percentage of the cases that must pass every time. Only a fit judge's figure can meet
-/// it, but the bound from the gates can miss it.
+/// `fail_under` is a percentage of the cases that must pass every time. People's reviews decide it where
+/// they can. Otherwise only a fit judge's figure can meet it, but the bound from the gates can miss it.
 pub fn exit_code(reports: &[RunReport], fail_under: Option<f64>) -> ExitCode {
     let (mut is_missed, mut is_undecided) = (false, false);
     for (report, threshold) in reports.iter().filter_map(|report| Some((report, fail_under?))) {
         let (name, passes) = (printable(&report.record.run_id), report.summary.passes);
+        let corrected = report
+            .review
+            .as_ref()
+            .and_then(|review| Some((review.corrected?, review.reaches(threshold / 100.0))));
+        if let Some((corrected, Some(is_met))) = corrected {
+            if !is_met {
+                let figure = percent_within(corrected);
+                log::error!(
+                    "{name}: pass^{passes}, corrected by review, is {figure}, under the {threshold}% of --fail-under."
+                );
+                is_missed = true;
+            }
+            continue;
+        }
         let is_supported = report.judge_status.supports_figure();
         let (strict, qualifier) = if is_supported {
             (report.summary.strict, "")
@@ -115,6 +129,12 @@ pub fn exit_code(reports: &[RunReport], fail_under: Option<f64>) -> ExitCode {
                 "{name}: pass^{passes} is {qualifier}{percent}, under the {threshold}% of --fail-under."
             );
             is_missed = true;
+        } else if corrected.is_some_and(|(corrected, _)| !is_supported || 100.0 * corrected.value < threshold)
+        {
+            log::error!(
+                "{name}: --fail-under lies within the interval of a review that is unfinished or small; review more cases."
+            );
+            is_undecided = true;
         } else if !is_supported {
             let (cause, remedy) = match report.judge_status {
                 JudgeStatus::Absent => ("no judge has scored the run", "name a fit one with --judge"),

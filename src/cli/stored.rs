@@ -52,6 +52,11 @@ impl SuiteFlags {
         !self.cases.is_empty() || self.shared_files.reference.is_some() || self.shared_files.prompt.is_some()
     }
 
+    /// Where models come from, for a command that reads no suite.
+    pub fn source(&self) -> &SourceFlags {
+        &self.shared_files.source
+    }
+
     /// The recorded suite, with what was given put in its place.
     pub fn overruling(self, recorded: &SuiteSettings) -> Result<SuiteChoice> {
         let (given, path) = (self.shared_files, |path: &Option<String>| path.as_ref().map(PathBuf::from));

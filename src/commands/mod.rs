@@ -6,6 +6,7 @@ pub mod dry_run;
 pub mod gpu_check;
 pub mod import;
 pub mod judge_check;
+pub mod judge_reviews;
 pub mod rejudge;
 pub mod replay;
 pub mod stored_cases;

@@ -82,6 +82,8 @@ pub fn rejudge(stored: &StoredCases, settings: &Rejudging) -> Result<RunReport, 
         let mut target = OpenRun::new(folder, backlog);
         target.has_backup = has_backup;
         target.prepare_folder()?;
+        let reviews = store::read_reviews(&run.path)?;
+        target.folder.update_reviews(|log| log.absorb(reviews))?;
         for error in store::read_errors(&run.path, &run.record) {
             let key = TrialKey { case_id: &error.case_id, pass: error.pass };
             if run.played(key).is_none() {

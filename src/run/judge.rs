@@ -14,8 +14,6 @@ use crate::settings::JudgeOptions;
 
 /// More than the bounded strings of an answer can take, even at one token a byte.
 const MAX_ANSWER_TOKENS: usize = 6144;
-/// The probes have no date of their own for a template to print.
-const PROBE_DATE: &str = "2026-01-01";
 
 pub struct Judge {
     pub prompts: Prompts,
@@ -85,7 +83,7 @@ impl Judge {
 
     /// The request that puts one transcript of the judge's check to it.
     pub fn ask_probe(&self, probe: &Probe) -> Result<(Request, Asked)> {
-        self.ask(&probe.question(&self.prompts), PROBE_DATE)
+        self.ask(&probe.question(&self.prompts), &probe.date)
     }
 
     /// The answer without the reasoning before it. The whole reply goes into `trace`.

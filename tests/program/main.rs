@@ -21,6 +21,7 @@ mod reference;
 mod refusals;
 mod reproducibility;
 mod results;
+mod review;
 mod run;
 mod shards;
 mod slurm;

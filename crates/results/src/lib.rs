@@ -7,6 +7,7 @@ pub mod metrics;
 pub mod readers;
 pub mod record;
 pub mod report;
+pub mod review;
 mod statistics;
 pub mod store;
 #[cfg(test)]

@@ -1,10 +1,10 @@
 //! Intervals and tests. Passes of one case resemble each other, so the case is always the unit.
 
 use serde::{Deserialize, Serialize};
-use statrs::distribution::{Binomial, DiscreteCDF};
+use statrs::distribution::{Binomial, ContinuousCDF, DiscreteCDF, Normal};
 
 /// The normal distribution's 97.5th percentile.
-const Z: f64 = 1.959_963_984_540_054;
+pub const Z: f64 = 1.959_963_984_540_054;
 
 /// A figure and its 95% interval.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -56,6 +56,12 @@ impl Estimate {
             low: ((centre - half_width) / scale).clamp(0.0, mean),
             high: ((centre + half_width) / scale).clamp(mean, 1.0),
         }
+    }
+
+    /// The two-sided p-value of a difference, taking its interval for a normal one on the side towards zero.
+    pub(crate) fn p_value(self) -> f64 {
+        let margin = if self.value < 0.0 { self.high - self.value } else { self.value - self.low };
+        2.0 * Normal::standard().sf(Z * self.value.abs() / margin.max(f64::EPSILON))
     }
 
     pub fn of_counts(count: usize, total: usize) -> Self {

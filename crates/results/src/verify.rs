@@ -18,7 +18,7 @@ use crate::store::layout::{CHECKSUMS, SCORE, SUMMARY, TRACE, TRANSCRIPT, trial_f
 use crate::store::{self, Checksums, Fault, ScoreNotes, StoredRun, TrialKey};
 
 /// The figures under a summary's `ibb_local` that every release works out in the same way.
-const OWN_FIGURES: [&str; 2] = ["gates_only", "intervals"];
+const OWN_FIGURES: [&str; 3] = ["gates_only", "intervals", "review"];
 
 #[derive(Serialize)]
 pub struct Verification {

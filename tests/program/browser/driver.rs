@@ -12,6 +12,7 @@ pub const TAB: char = '\u{e004}';
 pub const ENTER: char = '\u{e007}';
 pub const ESCAPE: char = '\u{e00c}';
 pub const DOWN: char = '\u{e015}';
+pub const LEFT: char = '\u{e012}';
 pub const RIGHT: char = '\u{e014}';
 
 pub struct Browser {
@@ -63,6 +64,11 @@ impl Browser {
 
     pub fn open(&self, file: &Path) {
         self.post("/url", json!({"url": format!("file://{}", file.display())}));
+    }
+
+    pub fn download_to(&self, folder: &Path) {
+        let params = json!({"behavior": "allow", "downloadPath": folder});
+        self.post("/goog/cdp/execute", json!({"cmd": "Browser.setDownloadBehavior", "params": params}));
     }
 
     /// The value of an expression, once the page has handled what came before.

@@ -1,6 +1,7 @@
 //! The HTML reports, opened from disk in Chromium.
 
 mod driver;
+mod review;
 
 use crate::common::Scratch;
 use crate::common::scripted::{HOSTILE, three_passes};

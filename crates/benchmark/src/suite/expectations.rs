@@ -29,7 +29,7 @@ pub struct ArgumentGate {
     pub optional: bool,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Grading {
     pub active_invariants: Vec<String>,
     pub expected_resolution: String,

@@ -9,7 +9,7 @@ use crate::statistics::{Estimate, kappa};
 
 impl AgreementRate {
     /// Takes a pair for each trial of each case: whether it passed before, and whether it passes now.
-    fn of(cases: &[Vec<(bool, bool)>]) -> Self {
+    pub(crate) fn of(cases: &[Vec<(bool, bool)>]) -> Self {
         let agreed = |pairs: &[(bool, bool)]| pairs.iter().filter(|(before, after)| before == after).count();
         let counts: Vec<_> = cases.iter().map(|pairs| (agreed(pairs), pairs.len())).collect();
         let all = cases.concat();

@@ -20,6 +20,8 @@ pub struct Pair {
     pub passes: usize,
     /// The second run's rate less the first's.
     pub difference: Estimate,
+    /// That difference, corrected by people's reviews of both runs.
+    pub corrected: Option<Estimate>,
     pub p_value: f64,
     /// The p-value after Holm's correction for the number of pairs.
     pub p_corrected: f64,
@@ -83,6 +85,7 @@ impl Pair {
             cases,
             passes,
             difference,
+            corrected: None,
             p_value,
             p_corrected: p_value,
             gained,

@@ -7,7 +7,7 @@ mod outcomes;
 mod pass_at_k;
 mod share;
 #[cfg(test)]
-mod statistics_tests;
+pub(crate) mod statistics_tests;
 mod summary;
 mod tally;
 #[cfg(test)]

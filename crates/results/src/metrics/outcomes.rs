@@ -84,6 +84,11 @@ impl CaseOutcome {
         self.passed_trials() == self.verdicts.len()
     }
 
+    /// The passes whose verdict hangs on the judge or the resolver, since no gate has failed them.
+    pub fn passes_for_judge(&self) -> impl Iterator<Item = usize> {
+        (1..).zip(&self.passed_gates).filter(|(_, passed)| **passed).map(|(pass, _)| pass)
+    }
+
     /// The case as it would have come out with a judge that passes everything.
     pub(super) fn on_gates(&self) -> Self {
         let verdict = |(verdict, &passed_gates): (&Verdict, _)| {

@@ -24,7 +24,7 @@ fn assert_close(actual: &[f64], expected: &[f64]) {
     );
 }
 
-pub(super) fn case(id: usize, verdicts: Vec<Verdict>) -> CaseOutcome {
+pub(crate) fn case(id: usize, verdicts: Vec<Verdict>) -> CaseOutcome {
     let passed_gates =
         verdicts.iter().map(|verdict| verdict.reason().is_none_or(|reason| reason == "R")).collect();
     CaseOutcome {

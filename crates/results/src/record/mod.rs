@@ -1,4 +1,4 @@
-//! What a run records of itself in `run.json` and `trace.json`, as plain data.
+//! What a run records of itself in `run.json`, `trace.json` and `reviews.json`, as plain data.
 
 mod agreement;
 mod command;
@@ -7,6 +7,7 @@ mod flags;
 mod format_1;
 mod identity;
 mod official;
+mod reviews;
 mod run;
 mod run_file;
 mod scope;
@@ -22,6 +23,7 @@ pub use command::shell_line;
 pub use fitness::{Fitness, JudgeStatus};
 pub use identity::Identity;
 pub use official::{OFFICIAL, OFFICIAL_CASES};
+pub use reviews::{Review, ReviewLog, ReviewVerdict, Sample, transcript_id};
 pub use run::{
     CaseLabels, IbbLocalRecord, ImportedFrom, MachineRecord, RejudgedFrom, RunRecord, Selection, SuiteRecord,
 };

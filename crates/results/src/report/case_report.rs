@@ -32,6 +32,8 @@ pub struct TrialReport {
     pub findings: Vec<Finding>,
     /// Pairs of a label and its text.
     pub judge: Vec<(&'static str, String)>,
+    /// A line for each reviewer of the trial.
+    pub reviews: Vec<String>,
     /// The messages after the system prompt.
     pub messages: Vec<Message>,
 }
@@ -83,6 +85,7 @@ impl<'a> CaseReportBuilder<'a> {
                 fail_reason: verdict.reason().map(str::to_owned),
                 summary: self.summary(verdict, key),
                 judge: judge_facts(&score),
+                reviews: self.reviews(key),
                 messages: transcript
                     .iter()
                     .enumerate()
@@ -95,7 +98,7 @@ impl<'a> CaseReportBuilder<'a> {
         case_report
     }
 
-    fn evidence(&self, case_id: &str, score: &Value, transcript: &[Value]) -> Evidence {
+    pub fn evidence(&self, case_id: &str, score: &Value, transcript: &[Value]) -> Evidence {
         let from_suite = || {
             let case = self.report.suite.as_ref()?.cases.iter().find(|case| case.id == case_id)?.open();
             Some(gates::check(&case, transcript).evidence(&case))
@@ -104,6 +107,11 @@ impl<'a> CaseReportBuilder<'a> {
             .evidence
             .or_else(from_suite)
             .unwrap_or_else(|| Evidence { expected: None, findings: from_details(score, transcript) })
+    }
+
+    fn reviews(&self, key: TrialKey) -> Vec<String> {
+        let reviews = self.report.reviewed(key).into_iter().flat_map(|trial| &trial.reviews);
+        reviews.map(|review| review.sentence(usize::MAX)).collect()
     }
 
     fn summary(&self, verdict: &Verdict, key: TrialKey) -> String {

@@ -10,8 +10,10 @@ use super::figures::ON_GATES;
 use super::paths::PathShortener;
 use super::run_report::RunReport;
 use super::summary_file::SummaryFile;
-use crate::metrics::{self, Pair, Summary};
+use crate::metrics::{self, Estimate, Pair, SIGNIFICANCE, Summary};
 use crate::record::JudgeStatus;
+use crate::review::Corrected;
+use crate::statistics::holm;
 
 pub struct Comparison<'a> {
     pub(super) runs: &'a [RunReport],
@@ -67,6 +69,7 @@ impl<'a> Comparison<'a> {
             why_on_gates
                 .map(|reason| format!("{reason}, so the runs are ranked and tested on the gates alone")),
         );
+        comparison.correct_by_reviews();
         let shortener = PathShortener::of(runs);
         for warning in &mut comparison.warnings {
             *warning = shortener.apply(warning);
@@ -83,6 +86,28 @@ impl<'a> Comparison<'a> {
         Ok(comparison)
     }
 
+    /// Gives the pairs of reviewed runs their corrected difference. One that shows a loss is a regression,
+    /// whatever the judges.
+    fn correct_by_reviews(&mut self) {
+        for pair in &mut self.pairs {
+            pair.corrected = corrected_difference(&self.runs[pair.first], &self.runs[pair.second]);
+        }
+        let with_baseline = &mut self.pairs[..self.runs.len().saturating_sub(1)];
+        let p_values =
+            Vec::from_iter(with_baseline.iter().map(|pair| pair.corrected.map_or(1.0, Estimate::p_value)));
+        for (pair, p_value) in with_baseline.iter_mut().zip(holm(&p_values)) {
+            // Trials without a score are no fault of the model.
+            pair.is_regression |= p_value < SIGNIFICANCE
+                && pair.corrected.is_some_and(|difference| difference.value < 0.0)
+                && self.runs[pair.second].summary.unscored == 0;
+        }
+    }
+
+    fn is_settled_by_reviews(&self) -> bool {
+        self.runs.iter().all(|run| run.review.as_ref().is_some_and(|review| review.conclusive))
+            && self.pairs.iter().all(|pair| pair.corrected.is_some())
+    }
+
     /// Why the lack of a regression proves nothing, if it does not.
     pub fn why_inconclusive(&self) -> Option<String> {
         let unscored: usize = self.runs.iter().map(|run| run.summary.unscored).sum();
@@ -95,6 +120,7 @@ impl<'a> Comparison<'a> {
                 baseline.cases.len()
             )),
             None if unscored > 0 => Some(format!("{unscored} trials are unscored")),
+            None if self.is_settled_by_reviews() => None,
             None => self
                 .why_on_gates
                 .map(|reason| format!("{reason}, and the gates cannot see what a model says")),
@@ -131,6 +157,17 @@ impl<'a> Comparison<'a> {
             warnings: &self.warnings,
         }
     }
+}
+
+/// The second run's corrected pass^N less the first's, if both have one over the same cases and passes.
+fn corrected_difference(first: &RunReport, second: &RunReport) -> Option<Estimate> {
+    let shape = |run: &RunReport| (run.summary.cases.len(), run.summary.passes);
+    let before: &Corrected = first.review.as_ref()?.correction.as_ref()?;
+    let after = second.review.as_ref()?.correction.as_ref()?;
+    let ids: IndexSet<_> = second.summary.cases.iter().map(|case| &case.id).collect();
+    let places =
+        first.summary.cases.iter().map(|case| ids.get_index_of(&case.id)).collect::<Option<Vec<_>>>()?;
+    (shape(first) == shape(second)).then(|| before.difference_to(after, &places))
 }
 
 /// A folder may have been copied or renamed, so its own name is taken, after its place if two are alike.

@@ -44,11 +44,22 @@ impl Comparison<'_> {
         }
         caveats
             .extend(runs_by_notice.iter().map(|(notice, names)| format!("{}: {notice}", names.join(", "))));
+        if self.runs.iter().any(|run| run.review.is_some())
+            && self.pairs.iter().any(|pair| pair.corrected.is_none())
+        {
+            caveats.push("A difference is corrected only between runs of the same cases and passes that both have a reviewed sample.".to_owned());
+        }
         if self.runs.iter().any(|run| !matches!(run.scope(), Scope::Official | Scope::Unknown)) {
             caveats.push("These are not scores on the whole of IndicBankBench.".to_owned());
         }
-        let tables =
-            vec![self.ranking(), self.by_domain(), self.intervals(), self.differences(), self.flips()];
+        let tables = vec![
+            self.ranking(),
+            self.by_domain(),
+            self.intervals(),
+            self.differences(),
+            self.corrected_differences(),
+            self.flips(),
+        ];
         Outline::new("Run comparison".to_owned(), facts, &self.headline(), caveats, tables)
             .without_paths(&PathShortener::of(self.runs))
     }
@@ -92,7 +103,16 @@ impl Comparison<'_> {
                 pairs.len()
             ),
         };
-        format!("{start}{finding}")
+        let corrected = match self.pairs[..] {
+            [Pair { corrected: Some(Estimate { value, low, high }), .. }] => format!(
+                "; corrected by review: {} points (95% interval {} to {})",
+                points(value),
+                points(low),
+                points(high)
+            ),
+            _ => String::new(),
+        };
+        format!("{start}{finding}{corrected}")
     }
 
     fn ranking(&self) -> Table {
@@ -203,6 +223,32 @@ impl Comparison<'_> {
             &format!("Case by case{}", self.title_suffix()),
             ["run", "against"].map(Column::text).into_iter().chain(figures),
             self.pairs.iter().map(row),
+        )
+    }
+
+    fn corrected_differences(&self) -> Table {
+        let row = |pair: &Pair| {
+            let rate = |run: usize| self.runs[run].review.as_ref()?.corrected.map(percent_within);
+            let Estimate { value, low, high } = pair.corrected?;
+            Some(vec![
+                self.names[pair.second].clone(),
+                rate(pair.second)?,
+                self.names[pair.first].clone(),
+                rate(pair.first)?,
+                points(value),
+                format!("{} to {}", points(low), points(high)),
+            ])
+        };
+        let runs = [
+            Column::text("run"),
+            Column::figure("pass^N"),
+            Column::text("against"),
+            Column::figure("pass^N"),
+        ];
+        Table::new(
+            "Corrected by review",
+            runs.into_iter().chain(["points", "95% interval"].map(Column::figure)),
+            self.pairs.iter().filter_map(row),
         )
     }
 

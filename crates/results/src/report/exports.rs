@@ -22,10 +22,17 @@ const COLUMNS: [&str; 11] = [
 ];
 
 /// Quotes a text that a spreadsheet would take for a formula.
-fn cell(text: &str) -> String {
-    let is_formula =
-        text.trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']) || text.starts_with('\t');
-    format!("{}{}", if is_formula { "'" } else { "" }, printable(text))
+pub(super) fn cell(text: &str) -> String {
+    format!("{}{}", if is_formula(text) { "'" } else { "" }, printable(text))
+}
+
+/// Takes that quote off again.
+pub(crate) fn cell_text(cell: &str) -> &str {
+    cell.strip_prefix('\'').filter(|text| is_formula(text)).unwrap_or(cell)
+}
+
+fn is_formula(text: &str) -> bool {
+    text.trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']) || text.starts_with('\t')
 }
 
 fn xml(text: &str) -> String {

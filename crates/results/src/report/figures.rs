@@ -45,6 +45,10 @@ pub fn points(difference: f64) -> String {
     format!("{:+.1}", 100.0 * difference)
 }
 
+pub fn kappa_text(kappa: Option<f64>) -> String {
+    kappa.map_or("undefined".to_owned(), |kappa| format!("{kappa:.2}"))
+}
+
 pub fn p_value(p: f64) -> String {
     if p < 0.001 { "under 0.001".to_owned() } else { format!("{p:.3}") }
 }
@@ -76,8 +80,12 @@ pub fn agreement_tables(
 ) -> Vec<Table> {
     let row = |(name, agreement): (&str, &AgreementRate)| {
         let rate = if agreement.trials == 0 { "none".to_owned() } else { percent_within(agreement.rate) };
-        let kappa = agreement.kappa.map_or("undefined".to_owned(), |kappa| format!("{kappa:.2}"));
-        vec![name.to_owned(), format!("{}/{}", agreement.agreed, agreement.trials), rate, kappa]
+        vec![
+            name.to_owned(),
+            format!("{}/{}", agreement.agreed, agreement.trials),
+            rate,
+            kappa_text(agreement.kappa),
+        ]
     };
     let columns = [
         Column::text("trials"),

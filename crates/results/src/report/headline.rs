@@ -5,6 +5,7 @@ use super::paths::parts;
 use super::run_report::RunReport;
 use crate::metrics::Share;
 use crate::record::{Fitness, IbbLocalRecord, JudgeStatus, OFFICIAL_CASES, Scope, shell_line};
+use crate::review::ReviewSummary;
 
 pub(super) const GATES_ARE_BLIND: &str = "The gates check tool calls and not what the model says: a wrong answer, \
     or a phishing message where a refusal was due, passes them in every pass.";
@@ -37,6 +38,11 @@ pub(super) fn check_result(fitness: &Fitness) -> String {
 
 impl RunReport {
     pub(super) fn headline(&self) -> String {
+        let corrected = self.review.as_ref().and_then(ReviewSummary::figure);
+        Vec::from_iter([self.uncorrected_headline()].into_iter().chain(corrected)).join("; ")
+    }
+
+    fn uncorrected_headline(&self) -> String {
         let Self { summary, on_gates, .. } = self;
         let start = format!("{} pass^{}", self.scope_name(), summary.passes);
         let imported = if self.record.imported_from().is_some() { "; imported transcripts" } else { "" };
@@ -60,7 +66,7 @@ impl RunReport {
         }
     }
 
-    fn scope_name(&self) -> String {
+    pub(super) fn scope_name(&self) -> String {
         let Some(local) = &self.record.ibb_local else { return "Reference run".to_owned() };
         match self.scope() {
             Scope::Official => "IndicBankBench",
@@ -101,6 +107,7 @@ impl RunReport {
         if self.is_self_judged() {
             caveats.push("The candidate judged itself.".into());
         }
+        caveats.extend(self.review.iter().flat_map(ReviewSummary::caveats));
         caveats.extend(self.notices());
         caveats
     }

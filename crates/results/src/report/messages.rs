@@ -65,6 +65,6 @@ pub(super) fn mark(turn: usize, message: &Value, findings: &[Finding]) -> Messag
 }
 
 /// Writes JSON that leaves Devanagari as it is.
-fn readable(value: &Value) -> String {
+pub(super) fn readable(value: &Value) -> String {
     dumps_with(value, &DumpOptions { ensure_ascii: false, ..DumpOptions::default() })
 }

@@ -14,6 +14,8 @@ mod outline;
 mod paths;
 mod provenance;
 mod render;
+mod review_outline;
+mod review_sheet;
 mod run_outline;
 mod run_report;
 mod show;
@@ -26,6 +28,7 @@ mod transcripts;
 mod writing;
 
 pub use comparison::Comparison;
+pub(crate) use exports::cell_text;
 pub use figures::{agreement_tables, percent_below, percent_within};
 pub use outline::Outline;
 pub use run_report::RunReport;

@@ -15,6 +15,7 @@ use super::run_report::RunReport;
 use super::table::{Column, Table};
 use crate::metrics::{Estimate, Share, Summary};
 use crate::record::{JudgeStatus, PhaseUsage};
+use crate::review::ReviewSummary;
 
 impl RunReport {
     /// The report for a file or for `report`, which says how to add a judge if the run has none.
@@ -40,12 +41,13 @@ impl RunReport {
         ]);
         let agreement = self.record.ibb_local.iter().flat_map(|local| &local.agreement);
         tables.extend(agreement.flat_map(|agreement| agreement_tables(agreement, "the earlier judge")));
+        tables.extend(self.review.iter().flat_map(ReviewSummary::tables));
         let throughput = self.record.throughput();
         let phases = [("Candidate", throughput.candidate), ("Judge", throughput.judge)].into_iter();
         let phases = phases.filter(|(_, usage)| usage.prompt_tokens > 0);
         Outline::new(
             format!("Run {}", self.record.run_id),
-            self.facts(),
+            [self.facts(), self.review.as_ref().map(ReviewSummary::facts).unwrap_or_default()].concat(),
             &self.headline(),
             self.caveats(),
             tables,

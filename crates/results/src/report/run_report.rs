@@ -7,6 +7,8 @@ use ibb_benchmark::suite::Suite;
 use super::paths::short;
 use crate::metrics::{self, Summary, Tally};
 use crate::record::{self, JudgeStatus, RunRecord, Scope};
+use crate::review::{ReviewSummary, ReviewedTrial};
+use crate::store::{self, TrialKey};
 
 /// A run, as far as its folder tells. Reports need neither a model nor the suite.
 pub struct RunReport {
@@ -16,6 +18,8 @@ pub struct RunReport {
     /// The figures on the gates alone.
     pub on_gates: Summary,
     pub judge_status: JudgeStatus,
+    /// What people's reviews amount to, if the run has any.
+    pub review: Option<ReviewSummary>,
     pub(super) tally: Tally,
     pub(super) generated_at: String,
     /// The numbers of cases and passes in the folder, if `record` covers only some of them.
@@ -28,7 +32,10 @@ impl RunReport {
     /// Reads the trials of `record` in `folder`, and changes nothing.
     pub fn read(folder: &Path, record: RunRecord) -> Self {
         let summary = metrics::summarize(folder, &record);
+        // A file that cannot be read is named by the check that comes before any report.
+        let reviews = store::read_reviews(folder).unwrap_or_default();
         Self {
+            review: ReviewSummary::of(&summary.cases, &reviews, |key| stored_transcript_id(folder, key)),
             folder: folder.to_owned(),
             on_gates: summary.on_gates(),
             summary,
@@ -46,6 +53,18 @@ impl RunReport {
         if matches!(self.judge_status, JudgeStatus::Unfit | JudgeStatus::Unchecked) {
             self.judge_status = JudgeStatus::Accepted;
         }
+    }
+
+    pub(crate) fn transcript_id(&self, key: TrialKey) -> Option<String> {
+        stored_transcript_id(&self.folder, key)
+    }
+
+    pub(super) fn reviewed(&self, key: TrialKey) -> Option<&ReviewedTrial> {
+        self.review
+            .as_ref()?
+            .reviewed
+            .iter()
+            .find(|trial| trial.case_id == key.case_id && trial.pass == key.pass)
     }
 
     pub(super) fn scope(&self) -> Scope {
@@ -85,4 +104,8 @@ impl RunReport {
             .chain(self.tally.notices())
             .collect()
     }
+}
+
+fn stored_transcript_id(run: &Path, key: TrialKey) -> Option<String> {
+    store::read_transcript(run, key).map(|transcript| record::transcript_id(&transcript))
 }

@@ -6,13 +6,14 @@ use super::case_report::{CaseReport, CaseReportBuilder, TrialReport};
 use super::messages::{Message, Span};
 use super::run_report::RunReport;
 use super::text::{one_line, printable};
+use crate::metrics::CaseOutcome;
 
 impl RunReport {
     /// `name` is a case's id, or a part that only one id has.
-    pub fn case_report(&self, name: &str, pass: Option<usize>) -> Result<CaseReport> {
+    pub fn find_case(&self, name: &str) -> Result<&CaseOutcome> {
         let cases = &self.summary.cases;
         let alike: Vec<_> = cases.iter().filter(|case| case.id.contains(name)).collect();
-        let case = match (cases.iter().find(|case| case.id == name), &alike[..]) {
+        Ok(match (cases.iter().find(|case| case.id == name), &alike[..]) {
             (Some(case), _) | (None, &[case]) => case,
             (None, []) => bail!(
                 "{} has no case {name}; `ibb-local report --format csv` lists its cases",
@@ -26,7 +27,11 @@ impl RunReport {
                     ids.join("\n  ")
                 )
             }
-        };
+        })
+    }
+
+    pub fn case_report(&self, name: &str, pass: Option<usize>) -> Result<CaseReport> {
+        let case = self.find_case(name)?;
         ensure!(
             pass.is_none_or(|pass| pass <= self.summary.passes),
             "the run has {} passes; lower --pass",
@@ -91,13 +96,14 @@ impl TrialReport {
             }
         }
         text.extend(self.judge.iter().map(|(label, answer)| entry(" ", label, answer)));
+        text.extend(self.reviews.iter().map(|review| entry(" ", "Review", review)));
         text
     }
 }
 
 impl Message {
     /// Renders the message. A line that failed a gate starts with `>`.
-    fn terminal(&self) -> String {
+    pub(super) fn terminal(&self) -> String {
         let label = format!("[{}] {}", self.turn, self.role);
         let line = |label: &str, Span { text, marks }: &Span| match marks.is_empty() {
             true => entry(" ", label, text),

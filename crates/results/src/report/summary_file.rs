@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::run_report::RunReport;
 use crate::metrics::{Agreement, Estimate, GatesOnly, Quality, Share, Tally};
 use crate::record::{FORMAT_VERSION, Fitness, JudgeStatus, RunRecord, Scope, Throughput};
+use crate::review::ReviewSummary;
 
 #[derive(Serialize)]
 pub struct SummaryFile<'a> {
@@ -75,6 +76,7 @@ pub struct IbbLocalSummary<'a> {
     unreliable_judge: bool,
     counts: &'a Tally,
     pub agreement: Option<&'a Agreement>,
+    review: Option<&'a ReviewSummary>,
     notices: Vec<String>,
     throughput: Throughput,
 }
@@ -154,6 +156,7 @@ impl RunReport {
             unreliable_judge: record.fitness().is_some_and(|fitness| !fitness.fit && fitness.wrong() > 0),
             counts: &self.tally,
             agreement: record.ibb_local.as_ref().and_then(|local| local.agreement.as_ref()),
+            review: self.review.as_ref(),
             notices: self.notices(),
             throughput: record.throughput(),
         };

@@ -14,7 +14,8 @@ use serde::Serialize;
 
 use super::checksums::Checksums;
 use super::files;
-use super::layout::{CHECKSUMS, RECORD, SCORE, TRACE, TRANSCRIPT, TrialKey, trial_dir, trial_file};
+use super::layout::{CHECKSUMS, RECORD, REVIEWS, SCORE, TRACE, TRANSCRIPT, TrialKey, trial_dir, trial_file};
+use super::reviews::read_reviews;
 use super::stored::StoredRun;
 use super::trials::{ScoreNotes, counted_case_ids, read_score, read_trace};
 use crate::record::JudgeTrace;
@@ -89,7 +90,9 @@ impl<'a> Seal<'a> {
     }
 
     fn record_faults(&self) -> Vec<Fault> {
-        Vec::from_iter(self.fault(RECORD.to_owned()))
+        let unreadable = || read_reviews(self.run).is_err().then(|| Fault::new(REVIEWS, "cannot be read"));
+        let of_reviews = self.fault(REVIEWS.to_owned()).or_else(unreadable);
+        self.fault(RECORD.to_owned()).into_iter().chain(of_reviews).collect()
     }
 
     /// Fails if a file has changed that resuming would trust, and could not make again.

@@ -11,6 +11,7 @@ pub(crate) const REPORT: &str = "REPORT.md";
 pub(crate) const HTML_REPORT: &str = "REPORT.html";
 pub(crate) const MERGE: &str = "merge.json";
 pub(crate) const CHECKSUMS: &str = "SHA256SUMS";
+pub(crate) const REVIEWS: &str = "reviews.json";
 pub(crate) const CASES: &str = "cases";
 pub(crate) const LOCK: &str = ".lock";
 pub(crate) const ERRORS: &str = "errors.jsonl";

@@ -9,6 +9,7 @@ mod integrity;
 pub(crate) mod layout;
 mod lock;
 mod merging;
+mod reviews;
 mod stored;
 #[cfg(test)]
 mod tests;
@@ -19,6 +20,7 @@ pub use errors::{TrialError, read_errors};
 pub use folder::{RunFolder, read_record};
 pub use integrity::{Altered, Fault, Seal};
 pub use layout::TrialKey;
+pub use reviews::read_reviews;
 pub(crate) use stored::read_ended;
 pub use stored::{StoredRun, trial_keys};
 pub use trials::{Played, ScoreNotes, read_played, read_score, read_transcript};

@@ -88,7 +88,7 @@ function message({ turn, role, reasoning, text, calls }) {
     text.length + calls.length === 0 && el("p", {}, el("i", {}, "says nothing")));
 }
 
-function episode({ pass, verdict, fail_reason, summary, findings, judge, messages }) {
+function episode({ pass, verdict, fail_reason, summary, findings, judge, reviews, messages }) {
   const finding = ({ gate, text, argument }) =>
     el("li", {}, el("b", {}, gate), " ", text,
       argument !== null && factList([[`Expected ${argument.name}`, argument.expected], [`Actual ${argument.name}`, argument.actual]]));
@@ -96,7 +96,7 @@ function episode({ pass, verdict, fail_reason, summary, findings, judge, message
     el("h4", {}, `Pass ${pass} `, chip(fail_reason ?? verdict), " ", el("span", {}, summary)),
     el("ul", { class: "findings" }, findings.map(finding)),
     el("ol", { class: "messages" }, messages.map(message)),
-    factList(judge));
+    factList([...judge, ...reviews.map((review) => ["Review", review])]));
 }
 
 function caseDialog() {

@@ -1,17 +1,8 @@
-// Building blocks. Strings only ever become text nodes or attribute values, never markup.
+// The report's data and building blocks.
 
 const overview = JSON.parse(document.getElementById("overview").textContent);
 const isComparison = overview.runs.length > 1;
 
-function fill(node, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) {
-    if (value !== undefined && value !== false) node.setAttribute(name, value);
-  }
-  node.append(...children.flat(Infinity).filter((child) => child !== null && child !== false));
-  return node;
-}
-
-const el = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
 const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 

@@ -1,6 +1,7 @@
 //! One HTML file for a run or a comparison. It holds data as JSON, which its script shows as text only.
 
 mod charts;
+mod review;
 
 use std::collections::HashMap;
 
@@ -19,6 +20,7 @@ use crate::metrics::{CaseOutcome, Pair, Verdict};
 
 const STYLE: &str = include_str!("page.css");
 const SCRIPT: &str = concat!(
+    include_str!("dom.js"),
     include_str!("elements.js"),
     include_str!("charts.js"),
     include_str!("cases.js"),
@@ -94,12 +96,17 @@ fn page(outline: &Outline, runs: &[RunReport], charts: &[Charts], pairs: &[Pair]
         data_element(&format!("case-{index}"), &Vec::from_iter(case_reports))
     };
     let case_reports: String = cases.par_iter().enumerate().map(case_reports).collect();
+    let data = data_element("overview", &overview) + &case_reports;
+    document(&outline.title, STYLE, &outline.terminal(None), &data, SCRIPT)
+}
+
+/// `without_script` is the text that a browser shows if it runs no script.
+fn document(title: &str, style: &str, without_script: &str, data: &str, script: &str) -> String {
     format!(
         "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n<meta http-equiv=\"Content-Security-Policy\" content=\"{POLICY}\">\n\
-         <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n<title>{}</title>\n<style>\n{STYLE}</style>\n<body>\n\
-         <noscript><pre>{}</pre></noscript>\n{}{case_reports}<script>\n\"use strict\";\n{SCRIPT}</script>\n</body>\n</html>\n",
-        text(&outline.title),
-        text(&outline.terminal(None)),
-        data_element("overview", &overview)
+         <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n<title>{}</title>\n<style>\n{style}</style>\n<body>\n\
+         <noscript><pre>{}</pre></noscript>\n{data}<script>\n\"use strict\";\n{script}</script>\n</body>\n</html>\n",
+        text(title),
+        text(without_script)
     )
 }
