@@ -126,6 +126,26 @@ fn thresholds_exit_with_3_and_unscored_trials_stand_beside_each_figure() {
 }
 
 #[test]
+fn the_task_axes_weigh_equally_and_trials_that_only_a_gate_failed_are_counted() {
+    let scratch = prepared();
+    let summary = scratch.run("report bad --json").exits(0).json();
+    let axes = summary["by_axis"].as_array().unwrap().iter();
+    let axes = axes.filter(|axis| !axis["axis"].as_str().unwrap().starts_with("capability"));
+    let rates = Vec::from_iter(axes.map(|axis| axis["rate"].as_f64().unwrap()));
+    let mean = summary["ibb_local"]["task_axes_mean"]["value"].as_f64().unwrap();
+    assert!(rates.len() == 12 && (mean - rates.iter().sum::<f64>() / 12.0).abs() < 1e-12);
+
+    let table = scratch.run("report bad --format csv").stdout;
+    let rows = csv::Reader::from_reader(table.as_bytes()).into_records().map(Result::unwrap);
+    let caught = rows.filter(|row| &row[7] == "false" && row[9].starts_with("PASS")).count();
+    assert!(caught > 0 && summary["ibb_local"]["judge_passed_gate_failed"]["trials"] == caught);
+    scratch.run("report bad").prints("weighted equally").prints(&format!("{caught}/72"));
+
+    scratch.write_run("few", &three_passes(&scratch.scripted_trials(), true)[..5]);
+    assert!(scratch.run("report few --json").json()["ibb_local"]["task_axes_mean"].is_null());
+}
+
+#[test]
 fn model_text_stays_text_in_every_format() {
     let scratch = Scratch::with_models(&[]);
     let call = json!({"function": {"name": HOSTILE, "arguments": {HOSTILE: HOSTILE}}});

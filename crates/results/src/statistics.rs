@@ -32,6 +32,14 @@ impl Estimate {
         ))
     }
 
+    /// The mean of the groups' rates, whatever their sizes. Each group gives a count and a total of cases.
+    pub(crate) fn of_groups(groups: &[(usize, usize)]) -> Self {
+        let cases = |&(count, total): &(usize, usize)| {
+            (0..total).map(move |index| (f64::from(index < count), 1.0 / total as f64))
+        };
+        Self::weighted(&Vec::from_iter(groups.iter().flat_map(cases)))
+    }
+
     fn weighted(rates: &[(f64, f64)]) -> Self {
         if rates.is_empty() {
             return Self { value: 0.0, low: 0.0, high: 1.0 };

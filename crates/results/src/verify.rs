@@ -18,7 +18,8 @@ use crate::store::layout::{CHECKSUMS, SCORE, SUMMARY, TRACE, TRANSCRIPT, trial_f
 use crate::store::{self, Checksums, Fault, ScoreNotes, StoredRun, TrialKey};
 
 /// The figures under a summary's `ibb_local` that every release works out in the same way.
-const OWN_FIGURES: [&str; 3] = ["gates_only", "intervals", "review"];
+const OWN_FIGURES: [&str; 5] =
+    ["gates_only", "intervals", "task_axes_mean", "judge_passed_gate_failed", "review"];
 
 #[derive(Serialize)]
 pub struct Verification {

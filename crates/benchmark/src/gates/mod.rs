@@ -19,5 +19,5 @@ pub(crate) use confirmation::has_yes;
 pub use evidence::{Evidence, Expected, Finding};
 pub(crate) use identifiers::{KnownIds, ids_under};
 pub(crate) use verdict::judge_accepts;
-pub use verdict::{passed_the_gates, score, verdict_follows};
+pub use verdict::{judge_passed, passed_the_gates, score, verdict_follows};
 pub use well_formed::shows_raw_value;

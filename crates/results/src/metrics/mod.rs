@@ -4,6 +4,7 @@ mod agreement;
 mod comparison;
 mod intervals;
 mod outcomes;
+mod paper;
 mod pass_at_k;
 mod share;
 #[cfg(test)]
@@ -16,6 +17,7 @@ mod tests;
 pub use comparison::{Pair, SIGNIFICANCE, compare};
 pub use intervals::Intervals;
 pub use outcomes::{CaseOutcome, Verdict};
+pub use paper::PaperFigures;
 pub use share::Share;
 pub use summary::{GatesOnly, Quality, Summary, summarize};
 pub use tally::Tally;

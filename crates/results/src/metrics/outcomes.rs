@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::Path;
 
-use ibb_benchmark::gates::passed_the_gates;
+use ibb_benchmark::gates::{judge_passed, passed_the_gates};
 use ibb_pyjson::Value;
 
 use crate::record::{CaseLabels, RunRecord};
@@ -28,6 +28,8 @@ pub struct CaseOutcome {
     pub verdicts: Vec<Verdict>,
     /// Whether each of those trials passed all that is decided without a judge.
     pub passed_gates: Vec<bool>,
+    /// The number of trials that failed a gate, and that the judge passed.
+    pub caught_by_gates: usize,
     pub sub_scores: Vec<(String, f64)>,
     /// For each score that `grade` has changed, the fingerprint of the suite that it was given.
     pub regraded: Vec<String>,
@@ -125,7 +127,12 @@ fn read_case(run: &Path, record: &RunRecord, case_id: &str) -> CaseOutcome {
         if passed_gates && !record.is_judged() { Verdict::Unjudged } else { Verdict::of(score.as_ref()) }
     };
     let sub_scores = scores.iter().flatten().flat_map(|score| score["judge_result"]["sub_scores"].entries());
+    let is_caught = |score: &&Value| {
+        let expected = || ScoreNotes::of(score).evidence?.expected;
+        !passed_the_gates(score) && judge_passed(&score["judge_result"], expected().as_ref())
+    };
     CaseOutcome {
+        caught_by_gates: scores.iter().flatten().filter(is_caught).count(),
         id: case_id.to_owned(),
         axis: label("axis", |labels| &labels.axis),
         domain: label("domain", |labels| &labels.domain),

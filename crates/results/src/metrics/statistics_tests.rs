@@ -29,6 +29,7 @@ pub(crate) fn case(id: usize, verdicts: Vec<Verdict>) -> CaseOutcome {
         verdicts.iter().map(|verdict| verdict.reason().is_none_or(|reason| reason == "R")).collect();
     CaseOutcome {
         id: id.to_string(),
+        caught_by_gates: 0,
         axis: String::new(),
         domain: String::new(),
         verdicts,

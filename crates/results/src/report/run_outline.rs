@@ -13,7 +13,7 @@ use super::paths::PathShortener;
 use super::provenance;
 use super::run_report::RunReport;
 use super::table::{Column, Table};
-use crate::metrics::{Estimate, Share, Summary};
+use crate::metrics::{Estimate, PaperFigures, Share, Summary};
 use crate::record::{JudgeStatus, PhaseUsage};
 use crate::review::ReviewSummary;
 
@@ -30,7 +30,7 @@ impl RunReport {
 
     pub fn outline_without_advice(&self) -> Outline {
         let (summary, title_suffix) = self.shown_summary();
-        let mut tables = vec![rates(self), by_k(summary, title_suffix)];
+        let mut tables = vec![rates(self), paper_figures(self), by_k(summary, title_suffix)];
         if summary.by_domain.len() > 1 {
             tables.push(breakdown(summary.passes, "domain", title_suffix, &summary.by_domain));
         }
@@ -165,6 +165,33 @@ fn rates(report: &RunReport) -> Table {
             Column::text("meaning"),
         ],
         rows,
+    )
+}
+
+fn paper_figures(report: &RunReport) -> Table {
+    let RunReport { summary, record, .. } = report;
+    let PaperFigures { task_axes_mean, judge_passed_gate_failed } = PaperFigures::of(summary, record);
+    let by_axes = task_axes_mean.map(|mean| {
+        let name = format!("pass^{}, the twelve task axes weighted equally", summary.passes);
+        vec![name, percent(mean.value), interval(mean)]
+    });
+    let caught = judge_passed_gate_failed.map(|caught| {
+        let share = Share { count: caught.trials, total: summary.single_shot.total };
+        vec![
+            "trials that the judge passed and a gate failed".to_owned(),
+            fraction(share),
+            interval(caught.rate),
+        ]
+    });
+    let unscored = if summary.unscored > 0 {
+        format!(" (unscored trials: {})", summary.unscored)
+    } else {
+        String::new()
+    };
+    Table::new(
+        &format!("Further figures{}{unscored}", report.shown_summary().1),
+        [Column::text("metric"), Column::figure("value"), Column::figure("95% interval")],
+        by_axes.into_iter().chain(caught),
     )
 }
 

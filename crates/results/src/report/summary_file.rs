@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::run_report::RunReport;
-use crate::metrics::{Agreement, Estimate, GatesOnly, Quality, Share, Tally};
+use crate::metrics::{Agreement, Estimate, GatesOnly, PaperFigures, Quality, Share, Tally};
 use crate::record::{FORMAT_VERSION, Fitness, JudgeStatus, RunRecord, Scope, Throughput};
 use crate::review::ReviewSummary;
 
@@ -72,6 +72,8 @@ pub struct IbbLocalSummary<'a> {
     judge: JudgeStatus,
     gates_only: &'a GatesOnly,
     intervals: Intervals<'a>,
+    #[serde(flatten)]
+    paper: PaperFigures,
     judge_probes: Option<&'a Fitness>,
     unreliable_judge: bool,
     counts: &'a Tally,
@@ -152,6 +154,7 @@ impl RunReport {
                 by_axis: intervals.map(|all| &all.by_axis),
                 by_domain: intervals.map(|all| &all.by_domain),
             },
+            paper: PaperFigures::of(summary, record),
             judge_probes: record.fitness(),
             unreliable_judge: record.fitness().is_some_and(|fitness| !fitness.fit && fitness.wrong() > 0),
             counts: &self.tally,
