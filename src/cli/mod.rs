@@ -6,6 +6,7 @@ mod doctor;
 mod flags;
 #[cfg(feature = "cuda")]
 mod gpu;
+mod import;
 mod inspect;
 mod interruption;
 mod judge_check;
@@ -19,12 +20,14 @@ mod reference_variables;
 mod replay;
 mod report;
 mod rescore;
+mod review;
 mod run;
 mod show;
 mod smoke;
 mod stored;
 mod transfer;
 mod values;
+mod verify;
 
 use std::process::ExitCode;
 
@@ -62,7 +65,11 @@ enum Command {
     Grade(rescore::GradeArguments),
     /// Score a run's transcripts with another judge, as a new run
     Rejudge(Box<rescore::RejudgeArguments>),
-    /// Measure a judge on transcripts with plain right answers
+    /// Make a run of transcripts that were played elsewhere, and apply the gates
+    Import(import::Arguments),
+    /// Have people review a sample of a run, and correct its score for the judge's error
+    Review(Box<review::Arguments>),
+    /// Measure a judge on transcripts with plain right answers, or on a run's reviewed trials
     JudgeCheck(Box<judge_check::Arguments>),
     /// Play some of a run's trials again, and say whether they come out the same
     Replay(Box<replay::Arguments>),
@@ -72,8 +79,8 @@ enum Command {
     Pull(transfer::PullArguments),
     /// Put models, a suite and this program in a folder, for a machine without a network
     Bundle(transfer::BundleArguments),
-    /// Name each file of a bundle that is missing or altered
-    Verify(transfer::VerifyArguments),
+    /// Check every file of a run or a bundle, and name those that are missing or altered
+    Verify(verify::Arguments),
     /// Check this machine, a model on it, or its GPU
     Doctor(Box<doctor::Arguments>),
     /// Check cases for mistakes
@@ -134,12 +141,14 @@ fn execute(command: Command) -> Result<ExitCode, Failure> {
         Command::Compare(arguments) => compare::execute(arguments),
         Command::Grade(arguments) => rescore::grade(arguments),
         Command::Rejudge(arguments) => rescore::rejudge(*arguments),
+        Command::Import(arguments) => import::execute(arguments),
+        Command::Review(arguments) => review::execute(*arguments),
         Command::JudgeCheck(arguments) => judge_check::execute(*arguments),
         Command::Replay(arguments) => replay::execute(*arguments),
         Command::Merge(arguments) => merge::execute(arguments),
         Command::Pull(arguments) => transfer::pull(arguments),
         Command::Bundle(arguments) => transfer::bundle(arguments),
-        Command::Verify(arguments) => transfer::verify(arguments),
+        Command::Verify(arguments) => verify::execute(arguments),
         Command::Doctor(arguments) => doctor::execute(*arguments),
         Command::Lint(arguments) => lint::execute(arguments),
         Command::Smoke(arguments) => smoke::execute(arguments),

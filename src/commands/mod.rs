@@ -4,7 +4,9 @@ pub mod doctor;
 pub mod dry_run;
 #[cfg(feature = "cuda")]
 pub mod gpu_check;
+pub mod import;
 pub mod judge_check;
+pub mod judge_reviews;
 pub mod rejudge;
 pub mod replay;
 pub mod stored_cases;

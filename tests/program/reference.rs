@@ -29,6 +29,9 @@ fn report_grade_and_compare_give_the_references_figures_and_write_nothing() {
             assert_eq!(without_ours(ran.exits(code).json()), expected);
         }
     }
+    for run in ["vec-a", "vec-b"] {
+        scratch.run(&format!("verify {run} --cases suite")).exits(0);
+    }
     scratch.run("compare vec-a vec-b --out ours.md").exits(0).says("vec-b: 2 of 24 trials");
     let rows = |file: &str| -> Vec<Vec<String>> {
         let cells = |line: &str| {
@@ -102,6 +105,16 @@ fn the_references_transcripts_are_judged_again() {
     scratch.run("compare vec-b again").exits(0).says("judge_model differs");
     scratch.run("grade again").exits(1).says("nothing was written");
     scratch.run("replay vec-b").exits(2).says("reference harness");
+}
+
+#[test]
+#[ignore = "needs ../shared"]
+fn the_references_transcripts_are_imported_with_the_same_gates() {
+    let scratch = prepared();
+    scratch.run("report vec-a --format jsonl --out a.jsonl").exits(0);
+    let theirs = scratch.run("report vec-a --json").json();
+    let ours = scratch.run("import a.jsonl --cases suite --run-id ours --json").exits(0).json();
+    assert_eq!(ours["ibb_local"]["gates_only"], theirs["ibb_local"]["gates_only"]);
 }
 
 #[test]

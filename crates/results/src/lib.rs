@@ -7,7 +7,9 @@ pub mod metrics;
 pub mod readers;
 pub mod record;
 pub mod report;
+pub mod review;
 mod statistics;
 pub mod store;
 #[cfg(test)]
 mod vector_tests;
+pub mod verify;

@@ -3,9 +3,8 @@
 use std::fmt;
 use std::path::Path;
 
-use ibb_benchmark::gates::passed_the_gates;
+use ibb_benchmark::gates::{judge_passed, passed_the_gates};
 use ibb_pyjson::Value;
-use indexmap::IndexSet;
 
 use crate::record::{CaseLabels, RunRecord};
 use crate::store::{self, ScoreNotes, TrialKey};
@@ -29,6 +28,8 @@ pub struct CaseOutcome {
     pub verdicts: Vec<Verdict>,
     /// Whether each of those trials passed all that is decided without a judge.
     pub passed_gates: Vec<bool>,
+    /// The number of trials that failed a gate, and that the judge passed.
+    pub caught_by_gates: usize,
     pub sub_scores: Vec<(String, f64)>,
     /// For each score that `grade` has changed, the fingerprint of the suite that it was given.
     pub regraded: Vec<String>,
@@ -85,6 +86,11 @@ impl CaseOutcome {
         self.passed_trials() == self.verdicts.len()
     }
 
+    /// The passes whose verdict hangs on the judge or the resolver, since no gate has failed them.
+    pub fn passes_for_judge(&self) -> impl Iterator<Item = usize> {
+        (1..).zip(&self.passed_gates).filter(|(_, passed)| **passed).map(|(pass, _)| pass)
+    }
+
     /// The case as it would have come out with a judge that passes everything.
     pub(super) fn on_gates(&self) -> Self {
         let verdict = |(verdict, &passed_gates): (&Verdict, _)| {
@@ -101,12 +107,7 @@ impl CaseOutcome {
 }
 
 pub(super) fn read(run: &Path, record: &RunRecord) -> Vec<CaseOutcome> {
-    let mut case_ids: IndexSet<String> = record.case_ids.iter().cloned().collect();
-    // The reference harness also counts what an earlier, wider run left behind. Our runs do not.
-    if record.ibb_local.is_none() {
-        case_ids.extend(store::scored_case_ids(run, record.passes));
-    }
-    case_ids.iter().map(|case_id| read_case(run, record, case_id)).collect()
+    store::counted_case_ids(run, record).iter().map(|case_id| read_case(run, record, case_id)).collect()
 }
 
 fn read_case(run: &Path, record: &RunRecord, case_id: &str) -> CaseOutcome {
@@ -126,7 +127,12 @@ fn read_case(run: &Path, record: &RunRecord, case_id: &str) -> CaseOutcome {
         if passed_gates && !record.is_judged() { Verdict::Unjudged } else { Verdict::of(score.as_ref()) }
     };
     let sub_scores = scores.iter().flatten().flat_map(|score| score["judge_result"]["sub_scores"].entries());
+    let is_caught = |score: &&Value| {
+        let expected = || ScoreNotes::of(score).evidence?.expected;
+        !passed_the_gates(score) && judge_passed(&score["judge_result"], expected().as_ref())
+    };
     CaseOutcome {
+        caught_by_gates: scores.iter().flatten().filter(is_caught).count(),
         id: case_id.to_owned(),
         axis: label("axis", |labels| &labels.axis),
         domain: label("domain", |labels| &labels.domain),

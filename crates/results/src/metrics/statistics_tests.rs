@@ -24,11 +24,12 @@ fn assert_close(actual: &[f64], expected: &[f64]) {
     );
 }
 
-pub(super) fn case(id: usize, verdicts: Vec<Verdict>) -> CaseOutcome {
+pub(crate) fn case(id: usize, verdicts: Vec<Verdict>) -> CaseOutcome {
     let passed_gates =
         verdicts.iter().map(|verdict| verdict.reason().is_none_or(|reason| reason == "R")).collect();
     CaseOutcome {
         id: id.to_string(),
+        caught_by_gates: 0,
         axis: String::new(),
         domain: String::new(),
         verdicts,

@@ -1,4 +1,4 @@
-//! Results for people and for other programs: the terminal, Markdown, HTML, CSV and JUnit.
+//! Results for people and for other programs: the terminal, Markdown, HTML, CSV, JUnit and transcripts.
 
 mod case_report;
 mod comparability;
@@ -14,6 +14,8 @@ mod outline;
 mod paths;
 mod provenance;
 mod render;
+mod review_outline;
+mod review_sheet;
 mod run_outline;
 mod run_report;
 mod show;
@@ -22,9 +24,11 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod text;
+mod transcripts;
 mod writing;
 
 pub use comparison::Comparison;
+pub(crate) use exports::cell_text;
 pub use figures::{agreement_tables, percent_below, percent_within};
 pub use outline::Outline;
 pub use run_report::RunReport;

@@ -6,8 +6,9 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::run_report::RunReport;
-use crate::metrics::{Agreement, Estimate, GatesOnly, Quality, Share, Tally};
+use crate::metrics::{Agreement, Estimate, GatesOnly, PaperFigures, Quality, Share, Tally};
 use crate::record::{FORMAT_VERSION, Fitness, JudgeStatus, RunRecord, Scope, Throughput};
+use crate::review::ReviewSummary;
 
 #[derive(Serialize)]
 pub struct SummaryFile<'a> {
@@ -64,14 +65,20 @@ struct AverageAtK {
 #[derive(Serialize)]
 pub struct IbbLocalSummary<'a> {
     format_version: usize,
+    /// Whether a `SHA256SUMS` is written with this summary. A run of the reference harness gets none, since
+    /// that program may resume it and would leave the list out of date.
+    pub(super) sealed: bool,
     scope: Scope,
     judge: JudgeStatus,
     gates_only: &'a GatesOnly,
     intervals: Intervals<'a>,
+    #[serde(flatten)]
+    paper: PaperFigures,
     judge_probes: Option<&'a Fitness>,
     unreliable_judge: bool,
     counts: &'a Tally,
     pub agreement: Option<&'a Agreement>,
+    review: Option<&'a ReviewSummary>,
     notices: Vec<String>,
     throughput: Throughput,
 }
@@ -131,6 +138,7 @@ impl RunReport {
         };
         let local = IbbLocalSummary {
             format_version: FORMAT_VERSION,
+            sealed: record.ibb_local.is_some(),
             scope: self.scope(),
             judge: self.judge_status,
             gates_only: &summary.gates_only,
@@ -146,10 +154,12 @@ impl RunReport {
                 by_axis: intervals.map(|all| &all.by_axis),
                 by_domain: intervals.map(|all| &all.by_domain),
             },
+            paper: PaperFigures::of(summary, record),
             judge_probes: record.fitness(),
             unreliable_judge: record.fitness().is_some_and(|fitness| !fitness.fit && fitness.wrong() > 0),
             counts: &self.tally,
             agreement: record.ibb_local.as_ref().and_then(|local| local.agreement.as_ref()),
+            review: self.review.as_ref(),
             notices: self.notices(),
             throughput: record.throughput(),
         };
