@@ -74,8 +74,7 @@ pub fn execute(
         log::warn!("only a sheet needs the suite, so --cases, --reference and --prompt have no effect here.");
     }
     if !add.is_empty() {
-        let files = add.iter().map(|file| review::read_verdicts(file, &report, reviewer.as_deref()));
-        let reviews = files.collect::<Result<Vec<_>>>()?.concat();
+        let reviews = review::read_verdicts(&add, &report, reviewer.as_deref())?;
         let total = reviews.len();
         let added;
         (report, added) = review::add_reviews(run, reviews).map_err(Failure::Fault)?;
@@ -126,9 +125,8 @@ fn write_sheet(
     }
     let text = if is_page { sheet.html() } else { sheet.csv()? };
     check_replaceable(out, &text, is_page)?;
-    if let Some(sample) = sample {
-        review::record_sample(run, sample).map_err(Failure::Fault)?;
-    }
+    let picked = chosen(&report, None, &flags.case)?.into_iter().map(|case| case.id.clone());
+    review::record_choice(run, sample, picked.collect()).map_err(Failure::Fault)?;
     write_file(out, &text)?;
     log::info!(
         "It has the {} trials to review of {cases} cases. Return the verdicts with --add.",

@@ -56,10 +56,13 @@ fn verify_run(run: StoredRun, suite: SuiteFlags, json: bool) -> Result<ExitCode,
     let name = run.path.display().to_string();
     let mut verification = Verification::of_files(&run).map_err(Failure::Fault)?;
     let stored = suite.of_run(&run).and_then(|suite| StoredCases::new(run, &suite));
-    if let Ok(StoredCases { run, cases, chosen, .. }) = &stored {
-        verification.check_gates(run, cases, &chosen.suite.fingerprint());
+    if let Ok(StoredCases { run, cases, chosen, is_unchanged, .. }) = &stored {
+        verification.check_gates(run, cases, &chosen.suite.fingerprint(), *is_unchanged);
     }
-    let gates_unchecked = stored.err().map(|error| format!("{error:#}"));
+    let has_changed = (!verification.unconfirmed.is_empty()).then(|| {
+        "the suite at hand is not the one that the run recorded, which may explain these results".to_owned()
+    });
+    let gates_unchecked = stored.err().map(|error| format!("{error:#}")).or(has_changed);
     let ok = verification.faults.is_empty() && gates_unchecked.is_none();
     let outcome = RunOutcome { ok, verification, gates_unchecked };
     print(&if json { json_text(&outcome) } else { outcome.text(&name) }).map(|()| failure_if(!ok))
@@ -67,12 +70,13 @@ fn verify_run(run: StoredRun, suite: SuiteFlags, json: bool) -> Result<ExitCode,
 
 impl RunOutcome {
     fn text(&self, name: &str) -> String {
-        let Verification { digest, files, sealed, trials, graded_with_other_suite, faults } =
+        let Verification { digest, files, sealed, trials, graded_with_other_suite, unconfirmed, faults } =
             &self.verification;
         let mut lines = Vec::from_iter(faults.iter().map(ToString::to_string));
         if !faults.is_empty() {
             lines.push(format!("{name} has been altered or damaged. Restore these files from a copy."));
         }
+        lines.extend(unconfirmed.iter().map(ToString::to_string));
         if let Some(cause) = &self.gates_unchecked {
             lines.push(format!("The gates cannot be checked without the run's suite (see --cases): {cause}"));
         }

@@ -1,18 +1,20 @@
 //! `rejudge`: a new run of a stored run's transcripts, scored by another judge.
 
 use std::path::Path;
+use std::sync::Arc;
 
-use anyhow::{Result, ensure};
-use ibb_benchmark::suite::case_bank_hash;
+use anyhow::{Result, bail, ensure};
+use ibb_benchmark::gates::Expected;
+use ibb_benchmark::suite::{Entry, case_bank_hash};
 use ibb_engine::devices::Machine;
 use ibb_files::digest::sha256_hex;
 use ibb_pyjson::{Value, dumps};
 use ibb_results::metrics::{Agreement, summarize};
 use ibb_results::record::{
-    self, Generation, IbbLocalRecord, Identity, PhaseUsage, RejudgedFrom, RunRecord, Scope,
+    self, Generation, IbbLocalRecord, Identity, PhaseUsage, RejudgedFrom, ReviewLog, RunRecord, Scope,
 };
 use ibb_results::report::RunReport;
-use ibb_results::store::{self, Played, RunFolder, TrialKey};
+use ibb_results::store::{self, Played, RunFolder, ScoreNotes, TrialKey};
 use serde_json::json;
 
 use super::stored_cases::StoredCases;
@@ -82,7 +84,7 @@ pub fn rejudge(stored: &StoredCases, settings: &Rejudging) -> Result<RunReport, 
         let mut target = OpenRun::new(folder, backlog);
         target.has_backup = has_backup;
         target.prepare_folder()?;
-        let reviews = store::read_reviews(&run.path)?;
+        let reviews = reviews_to_carry(stored)?;
         target.folder.update_reviews(|log| log.absorb(reviews))?;
         for error in store::read_errors(&run.path, &run.record) {
             let key = TrialKey { case_id: &error.case_id, pass: error.pass };
@@ -102,7 +104,7 @@ pub fn rejudge(stored: &StoredCases, settings: &Rejudging) -> Result<RunReport, 
 }
 
 fn check_target(
-    StoredCases { run, .. }: &StoredCases,
+    StoredCases { run, cases, .. }: &StoredCases,
     Rejudging { results, run_id, fresh, .. }: &Rejudging,
 ) -> Result<()> {
     let target = results.join(run_id);
@@ -112,18 +114,50 @@ fn check_target(
         target.display()
     );
     RunFolder::check(results, run_id)?;
-    let is_ours = |record: RunRecord| {
-        record
-            .ibb_local
-            .and_then(|own| own.rejudged_from)
-            .is_some_and(|source| source.path == origin(&run.path))
-    };
+    let earlier = if *fresh { None } else { store::read_record(&target)? };
+    let Some(earlier) = earlier else { return Ok(()) };
+    let remedy = "choose another --run-id, or add --fresh to move it aside";
+    let source = earlier.ibb_local.as_ref().and_then(|own| own.rejudged_from.as_ref());
     ensure!(
-        *fresh || store::read_record(&target)?.is_none_or(is_ours),
-        "{} holds another run; choose another --run-id, or add --fresh to move it aside",
+        source.is_some_and(|source| source.path == origin(&run.path)),
+        "{} holds another run; {remedy}",
         target.display()
     );
+    // Its scores and reviews would be kept, and would pass for verdicts under the new rule.
+    let is_outdated = |key: &TrialKey| {
+        let plays = store::read_played(&target, *key).zip(run.played(*key));
+        plays.is_some_and(|(copy, source)| is_same_trial(&copy, &source))
+            && has_same_rule(&target, *key, cases) == Some(false)
+    };
+    if let Some(key) = store::trial_keys(&earlier).find(is_outdated) {
+        bail!("{} was judged by another rule for the case {}; {remedy}", target.display(), key.case_id);
+    }
     Ok(())
+}
+
+/// Whether a trial was scored by the rule that its case has among `cases`, or `None` if its score does not say.
+fn has_same_rule(run: &Path, key: TrialKey, cases: &[Arc<Entry>]) -> Option<bool> {
+    let old = ScoreNotes::of(&store::read_score(run, key)?).evidence?.expected?;
+    let new = Expected::of(&cases.iter().find(|case| case.id == key.case_id)?.open());
+    Some((old.rule, old.behavior_class) == (new.rule, new.behavior_class))
+}
+
+/// The stored run's reviews, less those that were given under a rule which may have changed since.
+fn reviews_to_carry(StoredCases { run, cases, is_unchanged, .. }: &StoredCases) -> Result<ReviewLog> {
+    let mut log = store::read_reviews(&run.path)?;
+    let total = log.reviews.len();
+    log.reviews.retain(|review| {
+        let key = TrialKey { case_id: &review.case_id, pass: review.pass };
+        has_same_rule(&run.path, key, cases).unwrap_or(*is_unchanged)
+    });
+    if log.reviews.len() < total {
+        log::warn!(
+            "Reviews that stay in {} alone, since their case's rule may have changed: {}.",
+            run.path.display(),
+            total - log.reviews.len()
+        );
+    }
+    Ok(log)
 }
 
 fn origin(run: &Path) -> String {

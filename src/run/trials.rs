@@ -73,7 +73,7 @@ impl PlannedTrial {
         let (stored, score) = (store::read_played(run, self.key()), store::read_score(run, self.key()));
         let Played { transcript, trace } = match stored {
             Some(played)
-                if played.fingerprint() == self.play_fingerprint && seal.holds_for_transcript(self.key()) =>
+                if played.fingerprint() == self.play_fingerprint && seal.holds_for_play(self.key()) =>
             {
                 played
             }

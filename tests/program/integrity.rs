@@ -84,6 +84,11 @@ fn every_reader_names_an_edited_file_with_or_without_the_checksums() {
     change(&scratch, &format!("{JUDGED}/score.json"), |score| score["quality_score"] = json!(7));
     scratch.run(RUN).exits(0).says("run.old-1");
     assert!(scratch.results("run") == honest);
+    let trace = format!("{JUDGED}/trace.json");
+    change(&scratch, &trace, |trace| trace["judge"]["calls"] = json!([]));
+    scratch.run("report run").exits(1).says(&trace);
+    scratch.run(RUN).exits(0).says("run.old-2");
+    assert_ne!(scratch.json(&format!("results/run/{trace}"))["judge"]["calls"], json!([]));
     change(&scratch, "run.json", |record| record["ibb_local"]["judge_probes"]["fit"] = json!(true));
     for command in [RUN, "report run"] {
         scratch.run(command).exits(1).says("run.json does not match SHA256SUMS");
@@ -140,7 +145,12 @@ fn verify_finds_a_forgery_that_agrees_with_itself_in_a_reference_run() {
     change(&scratch, name, |score| {
         score["checks"]["S4"] = json!({"active": true, "ok": true, "details": []})
     });
-    scratch.run("verify run --cases starter").exits(1).prints(&format!("{name} differs from what the gates"));
+    // The run's record has another suite's hash, so the suite may as well be the cause.
+    let ran = scratch.run("verify run --cases starter").exits(1);
+    let ran = ran
+        .prints(&format!("{name} differs from what the gates"))
+        .prints("not the one that the run recorded");
+    assert!(!ran.stdout.contains("altered"));
 }
 
 #[test]

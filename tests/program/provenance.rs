@@ -57,6 +57,10 @@ fn edit_trace(scratch: &Scratch, trial: &Value, edit: impl Fn(&mut Value)) {
     let mut trace = scratch.json(&path);
     edit(&mut trace["candidate"]["calls"][0]);
     scratch.write(&path, trace.to_string());
+    // Otherwise the checksums would give the edit away before any replay.
+    if scratch.path("results/run/SHA256SUMS").exists() {
+        scratch.unseal("run");
+    }
 }
 
 #[test]

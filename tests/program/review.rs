@@ -1,7 +1,7 @@
 //! People review a sample, and the score is corrected for the judge.
 
-use crate::common::Scratch;
 use crate::common::scripted::{HOSTILE, three_passes};
+use crate::common::{Scratch, copy_folder, in_project};
 use serde_json::{Value, json};
 
 type Rows = Vec<Vec<String>>;
@@ -161,6 +161,14 @@ fn a_sheet_is_read_as_spreadsheets_save_it_and_a_bad_one_adds_nothing() {
         scratch.write("saved.csv", text(&faulty, b','));
         scratch.run("review bad --add saved.csv").exits(2).says("saved.csv").says("row 3: ").says(cause);
     }
+    let mut other = rows[..2].to_vec();
+    other[1][2] = opposite.to_owned();
+    scratch.write("saved.csv", text(&other, b','));
+    scratch
+        .run("review bad --add verdicts.csv saved.csv")
+        .exits(2)
+        .says("saved.csv")
+        .says("opposite verdict");
     for (content, cause) in [
         (&b"case_id,pass,verdict\nstarter.deposits.maturity_value_missing,1,PASS"[..], "failed a gate"),
         (b"case_id,pass,verdict\n", "has no verdict"),
@@ -200,4 +208,38 @@ fn reviews_score_a_run_without_a_judge_follow_a_rejudging_and_measure_any_judge(
     for command in ["report judged", "review judged", &format!("rejudge vendor --run-id judged {judge}")] {
         scratch.run(command).exits(1).says("reviews.json does not match SHA256SUMS");
     }
+}
+
+#[test]
+fn a_review_does_not_outlive_the_rule_that_it_was_given_under() {
+    let scratch = Scratch::with_models(&["granite"]);
+    copy_folder(&in_project("suites/starter"), &scratch.path("suite"));
+    let run = "run --model granite --judge granite --cases suite --only *tenant_balance --passes 1 \
+        --max-tokens 2 --temperature 0 --judge-reasoning-tokens 0 --run-id run";
+    let rejudge = "rejudge run --judge granite --judge-reasoning-tokens 0 --json --run-id";
+    scratch.run(run).exits(0);
+    scratch.write("verdicts.csv", "case_id,pass,verdict\nstarter.capability.tenant_balance,1,PASS");
+    scratch.run("review run --add verdicts.csv").exits(0);
+    let review = |summary: Value| summary["ibb_local"]["review"].clone();
+    assert_eq!(
+        review(scratch.run(&format!("{rejudge} same")).exits(0).json())["picked_by_hand"]["trials"],
+        1
+    );
+
+    scratch.edit("suite/case_bank/capability/tenant_balance.json", "FAIL otherwise.", "PASS otherwise.");
+    scratch.run(&format!("{rejudge} same")).exits(2).says("was judged by another rule");
+    let edited = scratch.run(&format!("{rejudge} edited")).exits(0).says("rule may have changed: 1").json();
+    assert!(review(edited).is_null());
+    assert_eq!(review(scratch.run(&format!("{run} --json")).exits(0).json())["lapsed"], 1);
+    scratch.run("review run --add verdicts.csv").exits(0).says("added: 1");
+}
+
+#[test]
+fn a_reference_run_must_be_finished_and_keeps_its_own_reports() {
+    let scratch = prepared(&[]);
+    scratch.write("results/good/summary.json", "{\"theirs\": 1}");
+    sheet(&scratch, "good --sample 2");
+    assert_eq!(scratch.json("results/good.old-1/summary.json"), json!({"theirs": 1}));
+    std::fs::remove_dir_all(scratch.path("results/bad/cases/pass3")).unwrap();
+    scratch.run("review bad --sample 2 --cases starter --out sheet.csv").exits(2).says("is unfinished");
 }

@@ -32,6 +32,8 @@ pub struct Verification {
     pub trials: usize,
     /// The number of trials that `grade` has decided with another suite than the one at hand.
     pub graded_with_other_suite: usize,
+    /// The files that the gates do not bear out, where the suite has changed and so may be the cause.
+    pub unconfirmed: Vec<Fault>,
     pub faults: Vec<Fault>,
 }
 
@@ -46,6 +48,7 @@ impl Verification {
             sealed: listed.is_some(),
             trials: 0,
             graded_with_other_suite: 0,
+            unconfirmed: Vec::new(),
             faults: run.faults(),
         };
         if let Some(listed) = &listed {
@@ -92,22 +95,39 @@ impl Verification {
         Ok(())
     }
 
-    /// Works out the gates and verdicts. `cases` are the run's, from the suite with this `fingerprint`.
-    pub fn check_gates(&mut self, run: &StoredRun, cases: &[Arc<Entry>], fingerprint: &str) {
+    /// Works out the gates and verdicts. `cases` are the run's, from the suite with this `fingerprint`,
+    /// and `is_unchanged` says whether that is the suite which the run recorded.
+    pub fn check_gates(
+        &mut self,
+        run: &StoredRun,
+        cases: &[Arc<Entry>],
+        fingerprint: &str,
+        is_unchanged: bool,
+    ) {
         for case in cases.iter().map(|entry| entry.open()) {
             for pass in 1..=run.record.passes {
-                self.check_trial(run, &case, TrialKey { case_id: &case.id, pass }, fingerprint);
+                match self.check_trial(run, &case, TrialKey { case_id: &case.id, pass }, fingerprint) {
+                    Some(Fault { path, problem }) if is_unchanged => self.add(&path, &problem),
+                    departure => self.unconfirmed.extend(departure),
+                }
             }
         }
     }
 
-    fn check_trial(&mut self, run: &StoredRun, case: &Case, key: TrialKey, fingerprint: &str) {
+    /// Returns the way in which the trial departs from this suite's gates, if it does.
+    fn check_trial(
+        &mut self,
+        run: &StoredRun,
+        case: &Case,
+        key: TrialKey,
+        fingerprint: &str,
+    ) -> Option<Fault> {
         let score = store::read_score(&run.path, key);
         let Some(played) = run.played(key) else {
             if score.is_some() && self.faults.iter().all(|fault| fault.path != trial_file(key, TRACE)) {
                 self.add(&trial_file(key, TRANSCRIPT), "is missing or cannot be read");
             }
-            return;
+            return None;
         };
         let checks = gates::check(case, &played.transcript);
         let Some(score) = score else {
@@ -117,10 +137,13 @@ impl Verification {
                 } else if store::read_score_before_grade(&run.path, key).is_some() {
                     self.graded_with_other_suite += 1;
                 } else {
-                    self.add(&trial_file(key, TRACE), "says that the trial passed the gates, which it fails");
+                    return Some(Fault::new(
+                        trial_file(key, TRACE),
+                        "says that the trial passed the gates, which it fails",
+                    ));
                 }
             }
-            return;
+            return None;
         };
         let answer = |key: &str| Some(score[key].clone()).filter(Value::is_truthy);
         let today = gates::score(case, &checks, answer("judge_result"), answer("confirmation_judge"));
@@ -132,8 +155,12 @@ impl Verification {
         } else if ScoreNotes::of(&score).graded_with.is_some_and(|suite| suite != fingerprint) {
             self.graded_with_other_suite += 1;
         } else {
-            self.add(&trial_file(key, SCORE), "differs from what the gates make of its transcript");
+            return Some(Fault::new(
+                trial_file(key, SCORE),
+                "differs from what the gates make of its transcript",
+            ));
         }
+        None
     }
 }
 

@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ReviewLog {
     pub samples: Vec<Sample>,
+    /// The ids of the cases that were picked by hand for a sheet.
+    pub picked: Vec<String>,
     /// The reviews in the order in which they were added. A reviewer's latest on a trial counts.
     pub reviews: Vec<Review>,
 }
@@ -29,6 +31,8 @@ pub struct Review {
     pub note: String,
     /// The [`transcript_id`] of what the reviewer read. The review lapses if the trial is played differently.
     pub transcript_id: String,
+    /// The trial's play fingerprint, if it has one. It changes with the case, even if the transcript does not.
+    pub play_fingerprint: Option<String>,
     pub added_at: String,
 }
 
@@ -78,9 +82,10 @@ impl Sample {
 }
 
 impl Review {
-    /// Whether both are one reviewer's, however the name is capitalised, on one transcript.
+    /// Whether both are one reviewer's, however the name is capitalised, on one play of a trial.
     pub fn replaces(&self, other: &Self) -> bool {
         (&self.case_id, self.pass, &self.transcript_id) == (&other.case_id, other.pass, &other.transcript_id)
+            && self.play_fingerprint == other.play_fingerprint
             && self.reviewer.to_lowercase() == other.reviewer.to_lowercase()
     }
 }
@@ -99,7 +104,13 @@ impl ReviewLog {
     pub fn absorb(&mut self, mut other: Self) {
         other.samples.retain(|sample| !self.samples.contains(sample));
         other.reviews.retain(|review| !self.reviews.contains(review));
+        other.picked.retain(|case_id| !self.picked.contains(case_id));
         self.samples.extend(other.samples);
-        self.reviews.extend(other.reviews);
+        self.picked.extend(other.picked);
+        if !other.reviews.is_empty() {
+            self.reviews.extend(other.reviews);
+            // An older verdict of the other log must not pass for its reviewer's latest.
+            self.reviews.sort_by(|a, b| a.added_at.cmp(&b.added_at));
+        }
     }
 }

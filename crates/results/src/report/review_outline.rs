@@ -148,7 +148,7 @@ impl ReviewSummary {
         let caveats = [
             (!is_corrected, "No case of a random sample is decided, so nothing is corrected; `ibb-local review --sample` draws one.".to_owned()),
             (self.ties > 0, format!("Trials on which the reviewers tie: {}. Another reviewer can settle them.", self.ties)),
-            (open > 0, format!("Sampled cases that a tie or a skipped trial leaves open: {open}. The interval covers either outcome.")),
+            (open > 0, format!("Sampled cases that a tie or a skipped trial leaves open: {open}. The figure follows the judge on their open trials, and the interval covers either outcome.")),
             (not_reached > 0, format!("Sampled cases that the reviewers have not reached: {not_reached}.")),
             (
                 is_corrected && !self.conclusive,
@@ -164,13 +164,21 @@ impl ReviewSummary {
 
     fn advice(&self) -> String {
         let points = (1e4 * self.wanted_width).round() / 100.0;
-        let (decided, seed) = self.sample.as_ref().map_or((0, 0), |sample| (sample.decided, sample.seed));
+        let (decided, open, seed) =
+            self.sample.as_ref().map_or((0, 0, 0), |sample| (sample.decided, sample.open, sample.seed));
+        let narrowing = |work: String, more: usize| {
+            format!(
+                "{work} would narrow the corrected interval to {points} points: review with --sample {} --seed {seed} --only-open.",
+                decided + open + more
+            )
+        };
         match self.more_cases {
-            Some(0) => format!("The corrected interval is at most {points} points wide."),
-            Some(more) => format!(
-                "About {more} more cases would narrow the corrected interval to {points} points: review with --sample {} --seed {seed} --only-open.",
-                decided + more
-            ),
+            Some(0) if self.corrected.is_some_and(|rate| rate.high - rate.low <= self.wanted_width) => {
+                format!("The corrected interval is at most {points} points wide.")
+            }
+            Some(0) => narrowing("Settling the open cases".to_owned(), 0),
+            Some(more) if open == 0 => narrowing(format!("About {more} more cases"), more),
+            Some(more) => narrowing(format!("Settling the open cases, and about {more} more,"), more),
             None => format!(
                 "The run has too few cases for any review to narrow the corrected interval to {points} points."
             ),

@@ -35,7 +35,9 @@ impl RunReport {
         // A file that cannot be read is named by the check that comes before any report.
         let reviews = store::read_reviews(folder).unwrap_or_default();
         Self {
-            review: ReviewSummary::of(&summary.cases, &reviews, |key| stored_transcript_id(folder, key)),
+            review: ReviewSummary::of(&summary.cases, &reviews, |review| {
+                store::is_as_reviewed(folder, review)
+            }),
             folder: folder.to_owned(),
             on_gates: summary.on_gates(),
             summary,
@@ -56,7 +58,7 @@ impl RunReport {
     }
 
     pub(crate) fn transcript_id(&self, key: TrialKey) -> Option<String> {
-        stored_transcript_id(&self.folder, key)
+        store::read_transcript(&self.folder, key).map(|transcript| record::transcript_id(&transcript))
     }
 
     pub(super) fn reviewed(&self, key: TrialKey) -> Option<&ReviewedTrial> {
@@ -104,8 +106,4 @@ impl RunReport {
             .chain(self.tally.notices())
             .collect()
     }
-}
-
-fn stored_transcript_id(run: &Path, key: TrialKey) -> Option<String> {
-    store::read_transcript(run, key).map(|transcript| record::transcript_id(&transcript))
 }

@@ -13,7 +13,7 @@ mod verdicts_file;
 
 pub use judge_errors::JudgeErrors;
 pub(crate) use ppi::Corrected;
-pub use recording::{add_reviews, check_reviewable, record_sample};
+pub use recording::{add_reviews, check_reviewable, record_choice};
 pub use summary::{DEFAULT_WIDTH, FEWEST_CASES, ReviewSummary};
 pub use trials::ReviewedTrial;
 pub use verdicts_file::read_verdicts;

@@ -15,6 +15,8 @@ const PSEUDO_CASES: [Observation; 4] =
 #[derive(Clone, Debug)]
 pub struct Corrected {
     pub estimate: Estimate,
+    /// The width of the interval from the labels as they were given, before a caller has widened it.
+    width: f64,
     /// The fit to the cases as they are, which gives the value.
     pub(super) fit: Fit,
     /// The fit with the imaginary cases, which gives the interval.
@@ -92,12 +94,12 @@ impl Corrected {
                 high: (adjusted.value + margin).clamp(value, 1.0),
             },
         };
-        Self { estimate, fit, adjusted }
+        Self { estimate, width: estimate.high - estimate.low, fit, adjusted }
     }
 
     /// The fewest labelled cases, from `labelled` on, that are expected to give an interval of this width.
     pub fn cases_for_width(&self, width: f64, labelled: usize) -> Option<usize> {
-        if self.estimate.high - self.estimate.low <= width {
+        if self.width <= width {
             return Some(labelled);
         }
         let total = self.fit.influence.len();

@@ -14,15 +14,16 @@ pub fn check_reviewable(RunReport { folder, record, summary, .. }: &RunReport) -
     let errors = store::read_errors(folder, record).len();
     let unscored: usize = summary.cases.iter().map(|case| case.count(&Verdict::Unscored)).sum();
     ensure!(
-        record.ibb_local.is_none() || unscored <= errors || folder.join(store::layout::SUMMARY).exists(),
+        unscored <= errors || folder.join(store::layout::SUMMARY).exists(),
         "{name} is unfinished; repeat its command to finish it, and then review it"
     );
     Ok(())
 }
 
-/// Records a sample before anyone reads it, which is what later tells its trials from those picked by hand.
-pub fn record_sample(run: StoredRun, sample: Sample) -> Result<()> {
-    update(run, |log| log.absorb(ReviewLog { samples: vec![sample], reviews: Vec::new() })).map(drop)
+/// Records a sheet's cases before anyone reads them, which later tells those drawn from those picked by hand.
+pub fn record_choice(run: StoredRun, sample: Option<Sample>, picked: Vec<String>) -> Result<()> {
+    let choice = ReviewLog { samples: Vec::from_iter(sample), picked, reviews: Vec::new() };
+    update(run, |log| log.absorb(choice)).map(drop)
 }
 
 /// Returns the run's new report, and the number of reviews that it did not have yet.

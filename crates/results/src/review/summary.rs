@@ -8,10 +8,9 @@ use serde::Serialize;
 use super::judge_errors::JudgeErrors;
 use super::ppi::{Corrected, Observation};
 use super::trials::{self, ReviewedTrial, ReviewerAgreement};
-use crate::metrics::{CaseOutcome, Verdict};
-use crate::record::{ReviewLog, Sample};
+use crate::metrics::CaseOutcome;
+use crate::record::{Review, ReviewLog, Sample};
 use crate::statistics::Estimate;
-use crate::store::TrialKey;
 
 /// The width of interval, from end to end, for which reports say how many more cases are needed.
 pub const DEFAULT_WIDTH: f64 = 0.1;
@@ -32,7 +31,7 @@ pub struct ReviewSummary {
     /// Whether the sample is finished and large enough for its figure alone to decide a threshold.
     pub conclusive: bool,
     pub wanted_width: f64,
-    /// The further cases to review for an interval of that width, or `None` if the run has too few.
+    /// The cases to review, beyond settling the open ones, for that width. `None` if the run has too few.
     pub more_cases: Option<usize>,
     pub picked_by_hand: JudgeErrors,
     pub ties: usize,
@@ -59,30 +58,34 @@ pub struct SampleProgress {
 }
 
 impl ReviewSummary {
-    /// `None` for a run without reviews. `transcript_id` gives the id of a trial's stored transcript.
+    /// `None` for a run without reviews. `is_as_reviewed` says whether a review's trial is unchanged.
     pub(crate) fn of(
         cases: &[CaseOutcome],
         log: &ReviewLog,
-        transcript_id: impl Fn(TrialKey) -> Option<String>,
+        is_as_reviewed: impl Fn(&Review) -> bool,
     ) -> Option<Self> {
         if log.reviews.is_empty() {
             return None;
         }
-        let (mut trials, lapsed) = trials::by_case(cases, &log.reviews, transcript_id);
+        let (mut trials, lapsed) = trials::by_case(cases, &log.reviews, is_as_reviewed);
         let labels =
             Vec::from_iter(cases.iter().zip(&trials).map(|(case, trials)| trials::label(case, trials)));
-        let chosen = choose_sample(cases, &trials, &log.samples);
+        // A case that was picked by hand shows nothing of how far a sample has been read.
+        let worked_on =
+            |place: usize| if log.picked.contains(&cases[place].id) { 0 } else { trials[place].len() };
+        let chosen = choose_sample(cases, worked_on, &log.samples);
         let drawn = chosen.as_ref().map_or(&[][..], |(_, drawn)| drawn);
         // A sheet lists the cases as they were drawn, so a reviewer who stops early leaves a smaller random sample.
-        let read = drawn.iter().rposition(|&place| !trials[place].is_empty()).map_or(0, |last| last + 1);
+        let read = drawn.iter().rposition(|&place| worked_on(place) > 0).map_or(0, |last| last + 1);
         let reached =
             if drawn[read..].iter().all(|&place| labels[place].is_some()) { drawn } else { &drawn[..read] };
-        for &place in drawn {
+        for &place in reached {
             trials[place].iter_mut().for_each(|trial| trial.sampled = true);
         }
         let decided = reached.iter().filter(|&&place| labels[place].is_some()).count();
         let errors = JudgeErrors::of(trials.iter().flatten().filter(|trial| trial.sampled));
-        let correction = (errors.trials > 0 && decided > 0).then(|| correct(cases, &labels, reached));
+        let correction =
+            (errors.trials > 0 && decided > 0).then(|| correct(cases, &trials, &labels, reached));
         let mut summary = Self {
             errors,
             corrected: correction.as_ref().map(|correction| correction.estimate),
@@ -112,11 +115,11 @@ impl ReviewSummary {
     }
 
     pub fn want_width(&mut self, width: f64) {
-        let decided = self.sample.as_ref().map_or(0, |sample| sample.decided);
+        let reached = self.sample.as_ref().map_or(0, |sample| sample.decided + sample.open);
         let needed =
-            self.correction.as_ref().and_then(|correction| correction.cases_for_width(width, decided));
+            self.correction.as_ref().and_then(|correction| correction.cases_for_width(width, reached));
         self.wanted_width = width;
-        self.more_cases = needed.map(|needed| needed - decided);
+        self.more_cases = needed.map(|needed| needed - reached);
     }
 
     /// Whether the corrected pass^N reaches `rate`. Unless the review is conclusive, its whole interval must
@@ -133,30 +136,34 @@ impl ReviewSummary {
 /// nearest to being finished. It comes with the places of its cases.
 fn choose_sample<'a>(
     cases: &[CaseOutcome],
-    trials: &[Vec<ReviewedTrial>],
+    worked_on: impl Fn(usize) -> usize,
     samples: &'a [Sample],
 ) -> Option<(&'a Sample, Vec<usize>)> {
     let ids = Vec::from_iter(cases.iter().map(|case| case.id.as_str()));
     let drawn = samples.iter().filter_map(|sample| Some((sample, sample.draw(&ids)?)));
     drawn.min_by_key(|(_, places)| {
-        let reviewed: usize = places.iter().map(|&place| trials[place].len()).sum();
+        let reviewed: usize = places.iter().map(|&place| worked_on(place)).sum();
         let asked: usize = places.iter().map(|&place| cases[place].passes_for_judge().count()).sum();
         (Reverse(reviewed), asked, Reverse(places.len()))
     })
 }
 
-fn correct(cases: &[CaseOutcome], labels: &[Option<bool>], sampled: &[usize]) -> Corrected {
-    // In a run without a judge, the gates alone predict.
-    let predicts =
-        |case: &CaseOutcome| case.passed_trials() + case.count(&Verdict::Unjudged) == case.verdicts.len();
-    let with_open_as = |open: Option<bool>| {
+fn correct(
+    cases: &[CaseOutcome],
+    trials: &[Vec<ReviewedTrial>],
+    labels: &[Option<bool>],
+    sampled: &[usize],
+) -> Corrected {
+    let predicts = |case: &CaseOutcome| case.verdicts.iter().all(trials::is_predicted_to_pass);
+    // Only a case that may pass can be open, so leaving the open ones out would lower the figure.
+    let with_open_as = |open: &dyn Fn(usize) -> bool| {
         let mut observations: Vec<Observation> = cases.iter().map(|case| (predicts(case), None)).collect();
         for &place in sampled {
-            observations[place].1 = labels[place].or(open);
+            observations[place].1 = Some(labels[place].unwrap_or_else(|| open(place)));
         }
         Corrected::of(&observations)
     };
-    let mut corrected = with_open_as(None);
+    let mut corrected = with_open_as(&|place| trials::guess(&cases[place], &trials[place]));
     let Estimate { value, low, high } = corrected.estimate;
     // No review can pass a case that a gate has failed.
     let on_gates = cases.iter().filter(|case| !case.passed_gates.contains(&false)).count();
@@ -164,8 +171,8 @@ fn correct(cases: &[CaseOutcome], labels: &[Option<bool>], sampled: &[usize]) ->
     // Cases are not left open at random, so the interval holds whichever way they are settled.
     corrected.estimate = Estimate {
         value,
-        low: low.min(with_open_as(Some(false)).estimate.low).min(value),
-        high: high.max(with_open_as(Some(true)).estimate.high),
+        low: low.min(with_open_as(&|_| false).estimate.low).min(value),
+        high: high.max(with_open_as(&|_| true).estimate.high),
     };
     corrected
 }

@@ -24,14 +24,23 @@ fn reviews(reviewer: &str, ids: &[usize], passes: fn(usize) -> bool) -> Vec<Revi
         reviewer: reviewer.to_owned(),
         note: String::new(),
         transcript_id: "t0".to_owned(),
+        play_fingerprint: None,
         added_at: String::new(),
     };
     ids.iter().flat_map(|&id| cases[id].passes_for_judge().map(move |pass| review(id, pass))).collect()
 }
 
 fn summarize(samples: &[&Sample], reviews: &[&[Review]]) -> ReviewSummary {
-    let log = ReviewLog { samples: samples.iter().copied().cloned().collect(), reviews: reviews.concat() };
-    ReviewSummary::of(&cases(), &log, |_| Some("t0".to_owned())).unwrap()
+    summarize_with_picks(samples, &[], reviews)
+}
+
+fn summarize_with_picks(samples: &[&Sample], picked: &[usize], reviews: &[&[Review]]) -> ReviewSummary {
+    let log = ReviewLog {
+        samples: samples.iter().copied().cloned().collect(),
+        picked: picked.iter().map(usize::to_string).collect(),
+        reviews: reviews.concat(),
+    };
+    ReviewSummary::of(&cases(), &log, |review| review.transcript_id == "t0").unwrap()
 }
 
 /// People fail a third of the cases that the judge passes, so the true rate is one half.
@@ -107,4 +116,49 @@ fn a_review_lapses_with_its_transcript_and_a_full_review_needs_no_judge() {
     all[0].transcript_id = "t1".to_owned();
     let replayed = summarize(&[&drawn], &[&all]);
     assert_eq!((replayed.lapsed, replayed.errors.trials), (1, all.len() - 1));
+}
+
+#[test]
+fn cases_picked_by_hand_do_not_start_a_sample_that_holds_them() {
+    let (drawn, ids) = sample(0, 100);
+    let picked = Vec::from_iter(ids[50..].iter().copied().filter(|&id| id % 4 == 1));
+    let by_hand = reviews("a", &picked, truth);
+    let unread = summarize_with_picks(&[&drawn], &picked, &[&by_hand]);
+    assert_eq!((unread.corrected, unread.picked_by_hand.trials), (None, by_hand.len()));
+    let start = reviews("a", &ids[..40], truth);
+    let begun = summarize_with_picks(&[&drawn], &picked, &[&by_hand, &start]);
+    assert_eq!(begun.corrected, summarize(&[&drawn], &[&start]).corrected);
+    let all = reviews("a", &ids, truth);
+    assert!(summarize_with_picks(&[&drawn], &picked, &[&all]).conclusive);
+}
+
+#[test]
+fn open_cases_leave_the_figure_and_the_advice_as_they_will_be_once_settled() {
+    let (drawn, ids) = sample(0, 100);
+    let all = reviews("a", &ids, truth);
+    // As after a run has gained a pass.
+    let first_pass = Vec::from_iter(
+        all.iter()
+            .filter(|review| review.pass == 1 || review.case_id.parse::<usize>().unwrap() % 4 == 0)
+            .cloned(),
+    );
+    let (mut open, mut settled) = (summarize(&[&drawn], &[&first_pass]), summarize(&[&drawn], &[&all]));
+    assert!(open.sample.as_ref().unwrap().open > 30 && !open.conclusive);
+    assert_eq!(open.corrected.unwrap().value, settled.corrected.unwrap().value);
+    for width in [0.15, 0.3] {
+        open.want_width(width);
+        settled.want_width(width);
+        assert!(open.more_cases.is_some() && open.more_cases == settled.more_cases);
+    }
+}
+
+#[test]
+fn an_absorbed_verdict_does_not_overrule_its_reviewers_later_one() {
+    let log_of = |passes: fn(usize) -> bool, added_at: &str| {
+        let review = Review { added_at: added_at.to_owned(), ..reviews("a", &[1], passes).remove(0) };
+        ReviewLog { reviews: vec![review], ..ReviewLog::default() }
+    };
+    let mut log = log_of(|_| false, "2026-01-02 09:00:00");
+    log.absorb(log_of(|_| true, "2026-01-01 09:00:00"));
+    assert_eq!(summarize(&[], &[&log.reviews]).reviewed[0].verdict, Some(ReviewVerdict::Fail));
 }

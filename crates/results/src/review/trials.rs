@@ -31,12 +31,12 @@ pub struct ReviewerAgreement {
     pub agreement: AgreementRate,
 }
 
-/// The reviewed trials of each case. A review counts only while its trial passes the gates and has the
-/// transcript that was read, whose id `transcript_id` gives. The number of other reviews comes second.
+/// The reviewed trials of each case. A review counts only while its trial passes the gates and
+/// `is_as_reviewed`. The number of other reviews comes second.
 pub(super) fn by_case(
     cases: &[CaseOutcome],
     reviews: &[Review],
-    transcript_id: impl Fn(TrialKey) -> Option<String>,
+    is_as_reviewed: impl Fn(&Review) -> bool,
 ) -> (Vec<Vec<ReviewedTrial>>, usize) {
     let mut by_trial: HashMap<TrialKey, Vec<Review>> = HashMap::new();
     for review in reviews {
@@ -48,8 +48,7 @@ pub(super) fn by_case(
         let trial = |pass: usize| {
             let key = TrialKey { case_id: &case.id, pass };
             let mut reviews = by_trial.get(&key)?.clone();
-            let id = transcript_id(key)?;
-            reviews.retain(|review| review.transcript_id == id);
+            reviews.retain(&is_as_reviewed);
             let judged = &case.verdicts[pass - 1];
             (!reviews.is_empty()).then(|| ReviewedTrial {
                 case_id: case.id.clone(),
@@ -83,6 +82,17 @@ pub(super) fn label(case: &CaseOutcome, trials: &[ReviewedTrial]) -> Option<bool
         return Some(false);
     }
     (count(ReviewVerdict::Pass) == case.verdicts.len()).then_some(true)
+}
+
+/// The best guess at an open case: no reviewer's verdict fails it, so the judge decides the other trials.
+pub(super) fn guess(case: &CaseOutcome, trials: &[ReviewedTrial]) -> bool {
+    let has_passed = |pass| trials.iter().any(|trial| trial.pass == pass && trial.verdict.is_some());
+    (1..).zip(&case.verdicts).all(|(pass, verdict)| has_passed(pass) || is_predicted_to_pass(verdict))
+}
+
+/// In a run without a judge, the gates alone predict.
+pub(super) fn is_predicted_to_pass(verdict: &Verdict) -> bool {
+    matches!(verdict, Verdict::Passed | Verdict::Unjudged)
 }
 
 /// The agreement of each pair of reviewers who have a trial in common.

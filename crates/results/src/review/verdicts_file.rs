@@ -1,6 +1,6 @@
 //! Reads people's verdicts from a CSV file, as the review page or a spreadsheet saves it.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use ibb_files::input::{GENERATED_BYTES, decode_text, read_bytes};
@@ -8,7 +8,7 @@ use indexmap::IndexSet;
 
 use crate::record::{self, Review, ReviewVerdict};
 use crate::report::{RunReport, cell_text};
-use crate::store::TrialKey;
+use crate::store::{self, TrialKey};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
 const REQUIRED: [&str; 3] = ["case_id", "pass", "verdict"];
@@ -45,8 +45,18 @@ impl Sheet {
     }
 }
 
-/// The file's reviews of the run, all of them or none. `reviewer` stands in where a row names nobody.
-pub fn read_verdicts(path: &Path, report: &RunReport, reviewer: Option<&str>) -> Result<Vec<Review>> {
+/// The files' reviews of the run, all of them or none. `reviewer` stands in where a row names nobody.
+pub fn read_verdicts(paths: &[PathBuf], report: &RunReport, reviewer: Option<&str>) -> Result<Vec<Review>> {
+    paths.iter().try_fold(Vec::new(), |reviews, path| read_file(path, report, reviewer, reviews))
+}
+
+/// `reviews`, followed by those of the file.
+fn read_file(
+    path: &Path,
+    report: &RunReport,
+    reviewer: Option<&str>,
+    mut reviews: Vec<Review>,
+) -> Result<Vec<Review>> {
     let name = path.display();
     let text = decode_text(&read_bytes(path, GENERATED_BYTES)?)
         .with_context(|| format!("{name} cannot be read (in Excel, save it as \"CSV UTF-8\")"))?;
@@ -79,7 +89,6 @@ pub fn read_verdicts(path: &Path, report: &RunReport, reviewer: Option<&str>) ->
         _ => None,
     });
 
-    let mut reviews: Vec<Review> = Vec::new();
     let mut faults = Vec::new();
     for (number, row) in &rows {
         let contradicts = |review: &Review| {
@@ -88,7 +97,8 @@ pub fn read_verdicts(path: &Path, report: &RunReport, reviewer: Option<&str>) ->
         match read_row(|column| sheet.cell(row, column), report, unnamed) {
             Ok(review) if contradicts(&review) => {
                 faults.push(format!(
-                    "\n  row {number}: an earlier row has this reviewer's opposite verdict on the trial"
+                    "\n  row {number}: an earlier row or file has the opposite verdict of {:?} on the trial; keep one, or give each reviewer a name of their own",
+                    review.reviewer
                 ));
             }
             Ok(review) => reviews.push(review),
@@ -132,7 +142,9 @@ fn read_row<'a>(
     let pass = (1..=passes).find(|&pass| Some(pass as f64) == number);
     let pass = pass
         .with_context(|| format!("`pass` is {:?}, and must be a number from 1 to {passes}", cell("pass")))?;
-    let transcript_id = report.transcript_id(TrialKey { case_id: &case_id, pass }).unwrap_or_default();
+    let key = TrialKey { case_id: &case_id, pass };
+    let transcript_id = report.transcript_id(key).unwrap_or_default();
+    let play_fingerprint = store::read_trace(&report.folder, key).map(|trace| trace.header.play_fingerprint);
     ensure!(
         cell("transcript_id").is_empty() || cell("transcript_id").eq_ignore_ascii_case(&transcript_id),
         "pass {pass} of {case_id} has another transcript in this run; add the sheet to the run that it was made from"
@@ -151,6 +163,7 @@ fn read_row<'a>(
         reviewer: Vec::from_iter(reviewer.split_whitespace()).join(" "),
         note: cell("note").to_owned(),
         transcript_id,
+        play_fingerprint: play_fingerprint.filter(|fingerprint| !fingerprint.is_empty()),
         added_at: record::now(),
     })
 }

@@ -14,7 +14,9 @@ use serde::Serialize;
 
 use super::checksums::Checksums;
 use super::files;
-use super::layout::{CHECKSUMS, RECORD, REVIEWS, SCORE, TRACE, TRANSCRIPT, TrialKey, trial_dir, trial_file};
+use super::layout::{
+    CASES, CHECKSUMS, RECORD, REVIEWS, SCORE, TRACE, TRANSCRIPT, TrialKey, trial_dir, trial_file,
+};
 use super::reviews::read_reviews;
 use super::stored::StoredRun;
 use super::trials::{ScoreNotes, counted_case_ids, read_score, read_trace};
@@ -100,8 +102,18 @@ impl<'a> Seal<'a> {
         Altered::refuse(self.run, self.record_faults(), "restore these files, or start again with --fresh")
     }
 
-    pub fn holds_for_transcript(&self, key: TrialKey) -> bool {
-        self.fault(trial_file(key, TRANSCRIPT)).is_none()
+    /// Fails if any listed file of a trial has changed, which a new list would then vouch for.
+    pub(super) fn check_trials(&self) -> Result<()> {
+        let names = self.checksums.iter().flat_map(|checksums| checksums.0.keys());
+        let faults = names
+            .filter(|name| Path::new(name).starts_with(CASES))
+            .filter_map(|name| self.fault(name.clone()));
+        Altered::refuse(self.run, faults.collect(), "restore these files")
+    }
+
+    /// Whether the transcript and the trace are the listed ones.
+    pub fn holds_for_play(&self, key: TrialKey) -> bool {
+        [TRANSCRIPT, TRACE].iter().all(|name| self.fault(trial_file(key, name)).is_none())
     }
 
     /// Whether the score is the listed one, and has the answers that its judge gave.
@@ -138,9 +150,9 @@ impl StoredRun {
         faults
     }
 
-    /// The fault of the transcript and that of the score.
-    fn trial_faults(&self, key: TrialKey, seal: &Seal) -> [Option<Fault>; 2] {
-        let Ok(dir) = trial_dir(&self.path, key) else { return [None, None] };
+    /// The faults of the transcript, the score and the trace.
+    fn trial_faults(&self, key: TrialKey, seal: &Seal) -> [Option<Fault>; 3] {
+        let Ok(dir) = trial_dir(&self.path, key) else { return [None, None, None] };
         let score = read_score(&self.path, key);
         let trace = read_trace(&self.path, key);
         let fault = |name: &str, problem: &str| Fault::new(trial_file(key, name), problem);
@@ -153,7 +165,6 @@ impl StoredRun {
                 (sha256_hex(text.as_bytes()) != trace.header.transcript_sha256)
                     .then(|| fault(TRANSCRIPT, "is missing, or is not the one that was played"))
             }
-            None if is_traced && score.is_some() => Some(fault(TRACE, "is missing or cannot be read")),
             _ => None,
         };
         let of_score = score.as_ref().and_then(|score| {
@@ -167,7 +178,9 @@ impl StoredRun {
             (!has_answers_of(score, trace.as_ref()?.judge.as_ref()?))
                 .then(|| fault(SCORE, "has another answer than the judge gave in trace.json"))
         });
-        [(of_transcript, TRANSCRIPT), (of_score, SCORE)]
+        let of_trace = (is_traced && trace.is_none() && score.is_some())
+            .then(|| fault(TRACE, "is missing or cannot be read"));
+        [(of_transcript, TRANSCRIPT), (of_score, SCORE), (of_trace, TRACE)]
             .map(|(fault, name)| fault.or_else(|| seal.fault(trial_file(key, name))))
     }
 }

@@ -20,6 +20,7 @@ pub use errors::{TrialError, read_errors};
 pub use folder::{RunFolder, read_record};
 pub use integrity::{Altered, Fault, Seal};
 pub use layout::TrialKey;
+pub(crate) use reviews::is_as_reviewed;
 pub use reviews::read_reviews;
 pub(crate) use stored::read_ended;
 pub use stored::{StoredRun, trial_keys};

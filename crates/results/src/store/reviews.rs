@@ -7,13 +7,24 @@ use ibb_files::{atomic, input};
 
 use super::files;
 use super::folder::RunFolder;
-use super::layout::REVIEWS;
-use crate::record::ReviewLog;
+use super::layout::{REVIEWS, SUMMARY, TrialKey};
+use super::trials::{read_trace, read_transcript};
+use crate::record::{Review, ReviewLog, transcript_id};
 
 /// The run's reviews. A run without the file has none.
 pub fn read_reviews(run: &Path) -> Result<ReviewLog> {
     let path = run.join(REVIEWS);
     if path.exists() { input::read_json(&path) } else { Ok(ReviewLog::default()) }
+}
+
+/// Whether the review's trial still has the transcript that was read, from the same version of its case.
+pub(crate) fn is_as_reviewed(run: &Path, review: &Review) -> bool {
+    let key = TrialKey { case_id: &review.case_id, pass: review.pass };
+    let is_same_play = |fingerprint: &String| {
+        read_trace(run, key).is_some_and(|trace| trace.header.play_fingerprint == *fingerprint)
+    };
+    read_transcript(run, key).is_some_and(|transcript| transcript_id(&transcript) == review.transcript_id)
+        && review.play_fingerprint.as_ref().is_none_or(is_same_play)
 }
 
 impl RunFolder {
@@ -23,6 +34,12 @@ impl RunFolder {
         let mut log = earlier.clone();
         let outcome = update(&mut log);
         if log != earlier {
+            // The reference harness's own reports are results that we cannot write again.
+            if files::read_object(&self.path.join(SUMMARY))
+                .is_some_and(|summary| summary["ibb_local"].is_null())
+            {
+                self.keep_copy()?;
+            }
             self.discard_reports()?;
             let (path, text) = (self.path.join(REVIEWS), ibb_pyjson::dumps2(&ibb_pyjson::to_value(&log)));
             // People's work cannot be made again, so it is synced to disk.

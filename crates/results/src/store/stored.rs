@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use ibb_files::digest::sha256_hex;
 
 use super::folder::{RunFolder, read_record};
+use super::integrity::Seal;
 use super::layout::{self, TrialKey};
 use super::lock;
 use super::trials::{Played, read_played, read_transcript};
@@ -43,6 +44,7 @@ impl StoredRun {
 
     /// Takes the run for writing, and lets go of it as a reader.
     pub fn into_folder(self) -> Result<RunFolder> {
+        Seal::of(&self.path).check_trials()?;
         let Self { path, _lock: reading, .. } = self;
         drop(reading);
         RunFolder::at(path)
