@@ -73,7 +73,7 @@ done
 "$root/bin/ibb-local" completions zsh >"$root/completions/_ibb-local"
 "$root/bin/ibb-local" completions fish >"$root/completions/ibb-local.fish"
 # The manual and the changelog ship with the files that they link to.
-cp -r --parents README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs suites/starter \
+cp -r --parents README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs suites/starter suites/schemas \
     crates/benchmark/src/judge/*.txt kernels/stand-in/README.md "$root"
 cp -r --parents scripts/gpu-check.sh scripts/gpu_check/*.py scripts/slurm "$root"
 

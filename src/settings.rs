@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use ibb_benchmark::judge::Prompts;
+use ibb_benchmark::suite::Filter;
 use ibb_chat::ChatOptions;
 use ibb_engine::devices::Resources;
 use ibb_engine::model::Quantisation;
@@ -11,23 +12,42 @@ use ibb_hub::Source;
 use ibb_kernels::SamplingParams;
 use ibb_results::record::{Generation, Shard};
 
+use crate::run::selection::FailedIn;
+
 const DEFAULT_REASONING_TOKENS: usize = 4096;
 
 pub struct Settings {
     /// The candidates. Each gets a run folder of its own, and one judge scores them all.
-    pub models: Vec<String>,
-    pub candidate: CandidateOptions,
-    pub candidate_label: Option<String>,
+    pub candidates: Vec<Candidate>,
     pub judge: JudgeOptions,
+    /// It has a `prompt` only if all candidates share that one.
     pub suite: SuiteChoice,
-    pub only: Vec<String>,
-    pub limit: Option<usize>,
+    pub filter: Filter,
+    /// The run whose failed cases `filter` keeps.
+    pub failed_in: Option<FailedIn>,
     pub shard: Option<Shard>,
     pub passes: usize,
     pub resources: Resources,
     pub results: PathBuf,
     pub run_name: RunName,
     pub fresh: bool,
+}
+
+pub struct Candidate {
+    pub model: String,
+    pub label: Option<String>,
+    /// The file that replaces the suite's system prompt.
+    pub prompt: Option<PathBuf>,
+    pub options: CandidateOptions,
+    pub named_by: NamedBy,
+}
+
+/// What gives a candidate its default run id.
+#[derive(Clone, Copy)]
+pub enum NamedBy {
+    Model,
+    ModelAndPrompt,
+    Label,
 }
 
 /// What decides a candidate's replies, besides its files.
@@ -76,7 +96,7 @@ pub enum JudgeOrigin {
 #[derive(Clone)]
 pub enum RunName {
     Exactly(String),
-    /// This prefix, and then the model's name.
+    /// This prefix, and then the candidate's name.
     Prefixed(String),
 }
 
@@ -102,14 +122,22 @@ impl Settings {
     /// The index of the candidate that is named as the judge, or judges because none is.
     pub fn judging_candidate(&self) -> Option<usize> {
         let Some(name) = &self.judge.model else { return Some(0) };
-        self.models.iter().position(|model| model == name && self.judge.loading == self.candidate.loading)
+        let is_judge = |candidate: &Candidate| {
+            candidate.model == *name && candidate.options.loading == self.judge.loading
+        };
+        self.candidates.iter().position(is_judge)
+    }
+
+    /// The longest reply that any candidate may write, and so that the judge may have to read.
+    pub fn max_tokens(&self) -> usize {
+        self.candidates.iter().map(|candidate| candidate.options.generation.max_tokens).max().unwrap_or(0)
     }
 
     /// A candidate that judges because no judge is named keeps its template, unless the judge has its own.
     pub fn judge_options(&self) -> JudgeOptions {
         let mut options = self.judge.clone();
         if options.model.is_none() && options.chat.template.is_none() {
-            options.chat.template.clone_from(&self.candidate.chat.template);
+            options.chat.template.clone_from(&self.candidates[0].options.chat.template);
         }
         options
     }

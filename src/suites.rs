@@ -11,7 +11,7 @@ use serde_json::json;
 
 use crate::settings::SuiteChoice;
 
-const STARTER: &str = "starter";
+pub const STARTER: &str = "starter";
 const DATA_VARIABLE: &str = "INDICBANKBENCH_DATA";
 
 pub struct ChosenSuite {
@@ -21,6 +21,7 @@ pub struct ChosenSuite {
 }
 
 /// Where a suite's cases are.
+#[derive(Clone)]
 pub struct SuiteLocation {
     /// Its files and folders. The starter suite, which is in the program, has none.
     pub paths: Vec<PathBuf>,
@@ -43,11 +44,17 @@ impl SuiteLocation {
 }
 
 impl ChosenSuite {
+    pub fn with_prompt(&self, prompt: &Path) -> Result<Self> {
+        let reference = self.reference.with_prompt(prompt)?;
+        Ok(Self { suite: self.suite.under(&reference)?, reference, location: self.location.clone() })
+    }
+
     /// The scope is settled once a run's record has its cases.
     pub fn record(&self) -> SuiteRecord {
         SuiteRecord {
             name: self.suite.name.clone(),
             fingerprint: self.suite.fingerprint(),
+            cases_fingerprint: Some(self.suite.cases_fingerprint().to_owned()),
             n_cases: self.suite.cases.len(),
             scope: if self.location.is_starter() { Scope::Starter } else { Scope::Unknown },
             revision: self.location.revision.clone(),
@@ -153,14 +160,14 @@ impl SuiteChoice {
                 }
             },
         };
-        let reference = self.reference_for(&location.paths[0])?;
+        let reference = self.reference_for(&location.paths)?;
         Ok((location, reference))
     }
 
     /// Loads one case. `case` is a file, or else the id of a starter case.
     pub fn load_case(&self, case: &Path) -> Result<Arc<Case>> {
         if case.is_file() {
-            return Ok(Arc::new(Case::load(case, &self.reference_for(case)?)?));
+            return Ok(Arc::new(Case::load(case, &self.reference_for(&[case.to_owned()])?)?));
         }
         let starter = Suite::starter(&Reference::starter(self.prompt.as_deref())?)?;
         let found = starter.cases.into_iter().find(|starter| Path::new(&starter.id) == case);
@@ -216,8 +223,9 @@ impl SuiteChoice {
         self.source.official_reference(&REFERENCE_FILES)
     }
 
-    fn reference_for(&self, cases: &Path) -> Result<Reference> {
-        Reference::load(&self.reference_folder(cases)?, self.prompt.as_deref())
+    /// The first of `cases` decides the catalogue and the prompt, and each may add tools.
+    fn reference_for(&self, cases: &[PathBuf]) -> Result<Reference> {
+        Reference::load(&self.reference_folder(&cases[0])?, self.prompt.as_deref())?.with_tools_beside(cases)
     }
 }
 

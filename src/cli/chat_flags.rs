@@ -18,7 +18,7 @@ enum ToolFormat {
     Prompt,
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct CandidateChat {
     /// A Jinja file that replaces the model's chat template
     #[arg(long, value_name = "FILE", requires = "model", help_heading = "Chat")]

@@ -2,15 +2,18 @@
 
 mod chat_flags;
 mod compare;
+mod config;
 mod doctor;
 mod flags;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod import;
+mod init;
 mod inspect;
 mod interruption;
 mod judge_check;
 mod lint;
+mod list;
 mod logging;
 mod logits;
 mod merge;
@@ -31,7 +34,7 @@ mod verify;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
 use ibb_chat::Sandbox;
 use logging::Verbosity;
 use output::print;
@@ -55,6 +58,8 @@ struct Cli {
 enum Command {
     /// Play a suite, score it and print the report; repeat the command to resume
     Run(Box<run::Arguments>),
+    /// List the stored runs, ranked within each suite and judge
+    List(list::Arguments),
     /// Print the report of a stored run
     Report(report::Arguments),
     /// Explain one case of a run: its passes, their faults and the judge's reasons
@@ -83,6 +88,10 @@ enum Command {
     Verify(verify::Arguments),
     /// Check this machine, a model on it, or its GPU
     Doctor(Box<doctor::Arguments>),
+    /// Write a small suite of your own to start from, with a tool, cases, scripts and an eval.toml
+    Init(init::Arguments),
+    /// Print the JSON Schema of a file that you write, for an editor
+    Schema { file: init::Schema },
     /// Check cases for mistakes
     Lint(lint::Arguments),
     /// Play one case with scripted replies, without a model
@@ -107,8 +116,9 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let cli = Cli::try_parse();
-    cli.as_ref().map_or(&Verbosity::default(), |cli| &cli.verbosity).start_logging();
+    let parsed =
+        Cli::command().try_get_matches().and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches)));
+    parsed.as_ref().map_or(&Verbosity::default(), |(cli, _)| &cli.verbosity).start_logging();
     // Also after bad usage, since a script written for the reference harness gives no --model.
     if std::env::args_os()
         .skip(1)
@@ -117,13 +127,13 @@ pub fn main() -> ExitCode {
     {
         reference_variables::give_notice();
     }
-    let command = cli.unwrap_or_else(|error| error.exit()).command;
+    let (Cli { command, .. }, matches) = parsed.unwrap_or_else(|error| error.exit());
     match command {
         Command::Run(_) | Command::Rejudge(_) => interruption::watch("Finished trials are kept."),
         Command::Pull(_) | Command::Bundle(_) => interruption::watch("Finished files are kept."),
         _ => {}
     }
-    execute(command).unwrap_or_else(|failure| {
+    execute(command, matches.subcommand().map_or(&matches, |(_, flags)| flags)).unwrap_or_else(|failure| {
         let (error, code) = match failure {
             Failure::Refused(error) => (error, ExitCode::from(BAD_INPUT)),
             Failure::Fault(error) => (error, ExitCode::FAILURE),
@@ -133,9 +143,11 @@ pub fn main() -> ExitCode {
     })
 }
 
-fn execute(command: Command) -> Result<ExitCode, Failure> {
+/// `typed` tells the flags that were given from defaults, since only those override a config.
+fn execute(command: Command, typed: &ArgMatches) -> Result<ExitCode, Failure> {
     match command {
-        Command::Run(arguments) => run::execute(*arguments),
+        Command::Run(arguments) => run::execute(*arguments, typed),
+        Command::List(arguments) => list::execute(arguments),
         Command::Report(arguments) => report::execute(arguments),
         Command::Show(arguments) => show::execute(arguments),
         Command::Compare(arguments) => compare::execute(arguments),
@@ -146,10 +158,12 @@ fn execute(command: Command) -> Result<ExitCode, Failure> {
         Command::JudgeCheck(arguments) => judge_check::execute(*arguments),
         Command::Replay(arguments) => replay::execute(*arguments),
         Command::Merge(arguments) => merge::execute(arguments),
-        Command::Pull(arguments) => transfer::pull(arguments),
-        Command::Bundle(arguments) => transfer::bundle(arguments),
+        Command::Pull(arguments) => transfer::pull(arguments, typed),
+        Command::Bundle(arguments) => transfer::bundle(arguments, typed),
         Command::Verify(arguments) => verify::execute(arguments),
         Command::Doctor(arguments) => doctor::execute(*arguments),
+        Command::Init(arguments) => init::execute(arguments),
+        Command::Schema { file } => print(&file.text()).map(|()| ExitCode::SUCCESS),
         Command::Lint(arguments) => lint::execute(arguments),
         Command::Smoke(arguments) => smoke::execute(arguments),
         Command::Inspect(target) => inspect::execute(target),

@@ -1,28 +1,45 @@
 //! `ibb-local run`.
 
-use std::path::PathBuf;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
+use clap::ArgMatches;
+use clap::builder::Resettable;
+use ibb_benchmark::suite::Filter;
 use ibb_engine::devices::Gpus;
 use ibb_engine::model::Quantisation;
 use ibb_results::record::{Generation, MAX_PASSES, Shard};
+use ibb_results::report::{Comparison, RunReport};
 
 use super::chat_flags::CandidateChat;
+use super::config::Config;
 use super::flags::{JudgeFlags, MachineFlags, ScoringFlags, SharedFiles};
 use super::output::{
     advise_judge, exit_code, failure_if, json_text, name_folder, print, print_report, terminal_width,
+    write_file,
 };
 use super::{compare, values};
 use crate::commands::dry_run::{self, DryRun};
 use crate::failure::Failure;
 use crate::run;
-use crate::settings::{CandidateOptions, JudgeOrigin, LoadOptions, RunName, Settings};
+use crate::run::selection::FailedIn;
+use crate::settings::{Candidate, CandidateOptions, JudgeOrigin, LoadOptions, NamedBy, RunName, Settings};
+
+/// In other commands the flags for chat need `--model`, which here may be in the config.
+fn without_need_of_model(flag: clap::Arg) -> clap::Arg {
+    if flag.get_help_heading() == Some("Chat") { flag.requires(Resettable::Reset) } else { flag }
+}
 
 #[derive(clap::Args)]
+#[command(mut_args = without_need_of_model)]
 pub struct Arguments {
+    /// A TOML file with these flags as keys, and any number of [[candidates]]; flags override it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
     /// The candidate: a preset, a folder, a GGUF file, or owner/name[:Q4_K_M][@revision]; repeat it to compare several
-    #[arg(long, required = true, value_name = "MODEL")]
+    #[arg(long, required_unless_present = "config", value_name = "MODEL")]
     model: Vec<String>,
     /// The judge, named like the candidate [default: the bundle's, else the first candidate if it is fit, else none]
     #[arg(long, value_name = "MODEL")]
@@ -49,6 +66,15 @@ pub struct Arguments {
     /// Keep the cases whose id matches; may be repeated
     #[arg(long, value_name = "GLOB", help_heading = "Suite")]
     only: Vec<String>,
+    /// Keep the cases of this domain, named as in the report; may be repeated
+    #[arg(long, value_name = "NAME", help_heading = "Suite")]
+    domain: Vec<String>,
+    /// Keep the cases on this axis, named as in the report; may be repeated
+    #[arg(long, value_name = "NAME", help_heading = "Suite")]
+    axis: Vec<String>,
+    /// Keep the cases that failed at least once in this run: an id under --results, or a folder
+    #[arg(long, value_name = "RUN", help_heading = "Suite")]
+    failed_in: Option<PathBuf>,
     /// Then keep N of them, spread over the domains
     #[arg(long, value_name = "N", value_parser = values::positive, help_heading = "Suite")]
     limit: Option<usize>,
@@ -108,13 +134,51 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    fn settings(self) -> Result<Settings> {
+    fn candidates(&self, named_by: NamedBy) -> Vec<Candidate> {
+        let generation = Generation {
+            temperature: self.temperature,
+            top_p: self.top_p,
+            top_k: Some(self.top_k).filter(|&top_k| top_k > 0),
+            max_tokens: self.max_tokens,
+            seed: self.seed,
+        };
+        let candidate = |model: &String| Candidate {
+            model: model.clone(),
+            label: self.candidate_label.clone(),
+            prompt: self.shared_files.prompt.clone(),
+            options: CandidateOptions {
+                loading: LoadOptions { adapter: self.adapter.clone(), quantisation: self.quantize },
+                generation,
+                context: self.context,
+                chat: self.chat.clone().into(),
+            },
+            named_by,
+        };
+        self.model.iter().map(candidate).collect()
+    }
+
+    /// The candidates of the flags and of any config, with arguments that hold what they share.
+    fn with_config(self, typed: &ArgMatches) -> Result<(Self, Vec<Candidate>)> {
+        let mut each = match &self.config {
+            Some(path) => Config::read(path)?.overridden_by(typed, &[])?.arguments()?,
+            None => vec![(self, NamedBy::Model)],
+        };
+        let mut candidates = Vec::new();
+        for (arguments, named_by) in &each {
+            ensure!(
+                arguments.model.len() == 1
+                    || arguments.adapter.is_none() && arguments.candidate_label.is_none(),
+                "--adapter and --candidate-label are for one model; give each model its own under [[candidates]] in a --config"
+            );
+            candidates.extend(arguments.candidates(*named_by));
+        }
+        Ok((each.swap_remove(0).0, candidates))
+    }
+
+    fn settings(self, candidates: Vec<Candidate>) -> Result<Settings> {
         let mut suite = self.shared_files.with_cases(self.cases)?;
-        let is_several = self.model.len() > 1;
-        ensure!(
-            !is_several || self.adapter.is_none() && self.candidate_label.is_none(),
-            "--adapter and --candidate-label are for one model; run each alone, and then `ibb-local compare` them"
-        );
+        suite.prompt.take_if(|prompt| candidates.iter().any(|other| other.prompt.as_ref() != Some(prompt)));
+        let is_several = candidates.len() > 1;
         let bundled = suite.source.bundle.as_ref().and_then(|bundle| bundle.judge());
         let (judge, origin) = match (self.judge, bundled) {
             (Some(judge), _) => (Some(judge), JudgeOrigin::Flag),
@@ -124,8 +188,9 @@ impl Arguments {
             }
             (None, None) if is_several => {
                 log::info!(
-                    "Note: without --judge, the judge is the first candidate, {}, if it is fit.",
-                    self.model[0]
+                    "Note: without --judge, the judge is the first candidate, {}{}, if it is fit.",
+                    self.model[0],
+                    if self.adapter.is_some() { " without its adapter" } else { "" }
                 );
                 (Some(self.model[0].clone()), JudgeOrigin::Candidate)
             }
@@ -139,26 +204,22 @@ impl Arguments {
             (self.for_gpus.is_some(), "--for"),
         ];
         suite.stand_in_barred_by = barring.into_iter().find_map(|(is_given, flag)| is_given.then_some(flag));
-        let generation = Generation {
-            temperature: self.temperature,
-            top_p: self.top_p,
-            top_k: Some(self.top_k).filter(|&top_k| top_k > 0),
-            max_tokens: self.max_tokens,
-            seed: self.seed,
+        let (failed_in, failed) = match &self.failed_in {
+            Some(name) => FailedIn::read(&self.results, name).map(|(run, failed)| (Some(run), failed))?,
+            None => (None, BTreeSet::new()),
         };
         Ok(Settings {
-            models: self.model,
-            candidate: CandidateOptions {
-                loading: LoadOptions { adapter: self.adapter, quantisation: self.quantize },
-                generation,
-                context: self.context,
-                chat: self.chat.into(),
-            },
-            candidate_label: self.candidate_label,
+            candidates,
             judge: self.scoring.apply(self.judge_flags.with_judge(judge, origin)?),
             suite,
-            only: self.only,
-            limit: self.limit,
+            filter: Filter {
+                only: self.only,
+                domains: self.domain,
+                axes: self.axis,
+                failed,
+                limit: self.limit,
+            },
+            failed_in,
             shard: self.shard,
             passes: self.passes.into(),
             resources: self.machine.into(),
@@ -183,10 +244,25 @@ fn print_plans(plans: &[impl DryRun], json: bool) -> Result<ExitCode, Failure> {
     Ok(failure_if(!plans.iter().all(DryRun::fits)))
 }
 
-pub fn execute(arguments: Arguments) -> Result<ExitCode, Failure> {
+/// Writes a sweep's comparison beside its runs, under the name of its `--run-id` or else of its config.
+fn save_comparison(reports: &[RunReport], settings: &Settings, config: &Path) -> Result<(), Failure> {
+    let name = match &settings.run_name {
+        RunName::Prefixed(prefix) if !prefix.is_empty() => format!("{prefix}comparison"),
+        _ => format!("{}.comparison", config.file_stem().unwrap_or_default().display()),
+    };
+    let path = settings.results.join(settings.shard.map(|shard| shard.run_id(&name)).unwrap_or(name));
+    let comparison = Comparison::new(reports, false)?;
+    write_file(&path.with_added_extension("json"), &json_text(&comparison.file()))?;
+    write_file(&path.with_added_extension("md"), &comparison.outline_with_provenance().markdown())?;
+    write_file(&path.with_added_extension("html"), &comparison.html())
+}
+
+pub fn execute(arguments: Arguments, typed: &ArgMatches) -> Result<ExitCode, Failure> {
+    let config = arguments.config.clone();
+    let (arguments, candidates) = arguments.with_config(typed)?;
     let Arguments { json, dry_run, for_gpus, fail_under, .. } = arguments;
     let offline = arguments.shared_files.source.offline;
-    let settings = arguments.settings()?;
+    let settings = arguments.settings(candidates)?;
     if let Some(gpus) = for_gpus {
         return print_plans(&dry_run::plan_for(&settings, gpus)?, json);
     }
@@ -204,6 +280,7 @@ pub fn execute(arguments: Arguments) -> Result<ExitCode, Failure> {
         }
         reports.iter().for_each(name_folder);
         compare::present(&reports, &compare::Presentation { json, ..Default::default() })?;
+        config.map_or(Ok(()), |config| save_comparison(&reports, &settings, &config))?;
     }
     let code = exit_code(&reports, fail_under);
     advise_judge(&reports, &settings.results, offline, json).map(|()| code)

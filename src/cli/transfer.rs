@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use clap::ArgMatches;
+use ibb_benchmark::suite::Filter;
 use ibb_files::Role;
 use ibb_files::units::size_text;
 use ibb_hub::bundle::{Bundle, Manifest, RunFile};
@@ -11,8 +13,9 @@ use ibb_hub::{Source, cache_dir};
 use ibb_results::record::shell_line;
 use serde_json::json;
 
+use super::config::Config;
 use super::output::{json_text, print};
-use crate::commands::transfer::{ADAPTER_FLAG, Pulled, RunFiles, Transfer};
+use crate::commands::transfer::{ADAPTER_FLAG, CONFIG_FLAG, CandidateFiles, Packed, Pulled, Transfer};
 use crate::failure::Failure;
 use crate::settings::SuiteChoice;
 
@@ -20,8 +23,11 @@ const OWN_FILES: &str = "Your own files (`pull` checks them, and `bundle` also c
 
 #[derive(clap::Args)]
 pub struct PullArguments {
+    /// A config of `run`: take all that it names; flags override it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
     /// A candidate: a preset, a folder, a GGUF file, or owner/name[:Q4_K_M][@revision]; may be repeated
-    #[arg(long, required = true, value_name = "MODEL")]
+    #[arg(long, required_unless_present = "config", value_name = "MODEL")]
     model: Vec<String>,
     /// The judge, named like the candidate
     #[arg(long, value_name = "MODEL")]
@@ -65,28 +71,88 @@ pub struct BundleArguments {
 }
 
 impl PullArguments {
-    fn transfer(self) -> Result<Transfer> {
-        let suite = SuiteChoice {
-            cases: self.cases,
-            reference: self.reference,
+    fn transfer(self, typed: &ArgMatches) -> Result<(Transfer, Option<Config>)> {
+        if let Some(path) = &self.config {
+            let config = Config::read(path)?.overridden_by(typed, &["json", "offline"])?;
+            return Ok((transfer_of(&config, self.offline)?, Some(config)));
+        }
+        ensure!(
+            self.adapter.is_empty() || self.model.len() == 1,
+            "--adapter is for one --model; give each model its own under [[candidates]] in a --config"
+        );
+        let adapters = self.adapter.iter().map(Some).chain(self.adapter.is_empty().then_some(None));
+        let candidates = adapters.flat_map(|adapter| self.model.iter().map(move |model| (model, adapter)));
+        let candidates = candidates.map(|(model, adapter)| CandidateFiles {
+            model: model.clone(),
+            adapter: adapter.cloned(),
             prompt: self.prompt.clone(),
-            stand_in_barred_by: None,
-            source: Source::for_pull(self.offline)?,
-        };
-        let run_files = RunFiles {
-            adapters: self.adapter,
-            prompt: self.prompt,
+            chat_template: self.chat_template.clone(),
+        });
+        let candidates = Vec::from_iter(candidates);
+        let transfer = Transfer {
+            suite: suite_choice(self.cases, self.reference, &candidates, self.offline)?,
+            candidates,
+            judge: self.judge,
             judge_prompt: self.judge_prompt,
-            chat_template: self.chat_template,
             judge_chat_template: self.judge_chat_template,
+            filter: Filter::default(),
         };
-        Ok(Transfer { models: self.model, judge: self.judge, suite, run_files })
+        Ok((transfer, None))
     }
 }
 
-pub fn pull(arguments: PullArguments) -> Result<ExitCode, Failure> {
+fn transfer_of(config: &Config, offline: bool) -> Result<Transfer> {
+    // What `run` would refuse is refused on this side of the gap.
+    config.arguments()?;
+    let each = config.candidates()?;
+    let shared = &each[0];
+    ensure!(
+        shared.one("bundle").is_none(),
+        "the config runs from a bundle already; copy that one, or remove `bundle`"
+    );
+    let candidates = each.iter().flat_map(|keys| {
+        keys.all("model").into_iter().map(|model| CandidateFiles {
+            model,
+            adapter: keys.path("adapter"),
+            prompt: keys.path("prompt"),
+            chat_template: keys.path("chat-template"),
+        })
+    });
+    let candidates = Vec::from_iter(candidates);
+    let cases = shared.all("cases").into_iter().map(PathBuf::from).collect();
+    Ok(Transfer {
+        suite: suite_choice(
+            cases,
+            shared.path("reference"),
+            &candidates,
+            offline || shared.is_on("offline"),
+        )?,
+        candidates,
+        judge: shared.one("judge"),
+        judge_prompt: shared.path("judge-prompt"),
+        judge_chat_template: shared.path("judge-chat-template"),
+        filter: Filter {
+            only: shared.all("only"),
+            domains: shared.all("domain"),
+            axes: shared.all("axis"),
+            ..Filter::default()
+        },
+    })
+}
+
+fn suite_choice(
+    cases: Vec<PathBuf>,
+    reference: Option<PathBuf>,
+    candidates: &[CandidateFiles],
+    offline: bool,
+) -> Result<SuiteChoice> {
+    let prompt = candidates.first().and_then(|candidate| candidate.prompt.clone());
+    Ok(SuiteChoice { cases, reference, prompt, stand_in_barred_by: None, source: Source::for_pull(offline)? })
+}
+
+pub fn pull(arguments: PullArguments, typed: &ArgMatches) -> Result<ExitCode, Failure> {
     let as_json = arguments.json;
-    let Pulled { models, suite } = arguments.transfer()?.pull()?;
+    let Pulled { models, suite } = arguments.transfer(typed)?.0.pull()?;
     let (record, models) = (suite.record_of(&suite.suite.cases), models.iter().map(|(_, model)| model));
     print(&if as_json {
         let models = models.map(|model| json!({ "name": model.name, "revision": model.commit(), "path": model.path().display().to_string() }));
@@ -105,9 +171,14 @@ pub fn pull(arguments: PullArguments) -> Result<ExitCode, Failure> {
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn bundle(BundleArguments { out, content }: BundleArguments) -> Result<ExitCode, Failure> {
+pub fn bundle(
+    BundleArguments { out, content }: BundleArguments,
+    typed: &ArgMatches,
+) -> Result<ExitCode, Failure> {
     let as_json = content.json;
-    let Bundle { dir, manifest } = content.transfer()?.bundle(&out)?;
+    let (transfer, config) = content.transfer(typed)?;
+    let write_config = config.map(|config| move |packed: Packed| config.text_for_bundle(packed));
+    let Bundle { dir, manifest } = transfer.bundle(&out, write_config)?;
     let (folder, size) =
         (dir.display().to_string(), size_text(manifest.files.iter().map(|file| file.size as usize).sum()));
     let program =
@@ -129,6 +200,9 @@ pub fn bundle(BundleArguments { out, content }: BundleArguments) -> Result<ExitC
 /// The arguments that run all that a bundle holds: one command, or one for each adapter.
 fn run_commands(dir: &Path, manifest: &Manifest) -> Vec<Vec<String>> {
     let arguments = |file: &RunFile| vec![file.flag.clone(), dir.join(&file.path).display().to_string()];
+    if let Some(config) = manifest.run_files.iter().find(|file| file.flag == CONFIG_FLAG) {
+        return vec![[vec!["run".to_owned()], arguments(config)].concat()];
+    }
     let (adapters, texts): (Vec<_>, Vec<_>) =
         manifest.run_files.iter().partition(|file| file.flag == ADAPTER_FLAG);
     let mut shared = vec!["run".to_owned(), "--bundle".to_owned(), dir.display().to_string()];

@@ -69,14 +69,6 @@ impl ModelMetadata {
     pub fn cannot_judge(&self) -> String {
         format!("{} cannot be the judge (choose another --judge)", self.files.name)
     }
-
-    /// Joins the names of the model, its adapter and its number format.
-    pub fn default_run_id(&self) -> String {
-        let folder = self.adapter.as_ref().and_then(|adapter| adapter.folder.canonicalize().ok());
-        let adapter = folder.and_then(|folder| Some(format!("+{}", folder.file_name()?.display())));
-        let format = self.quantisation.map(|format| format!(".{}", format.name()));
-        [self.files.plain_name()].into_iter().chain(adapter).chain(format).collect()
-    }
 }
 
 /// Those of the recorded files that are on disk before the model's weights are.

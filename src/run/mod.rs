@@ -9,10 +9,14 @@ pub mod play;
 pub mod preflight;
 pub mod provenance;
 pub mod resume;
+pub mod run_ids;
 pub mod score;
+pub mod selection;
 pub mod start;
 pub mod trials;
 pub mod workload;
+
+use std::sync::Arc;
 
 use anyhow::Result;
 use ibb_results::report::RunReport;
@@ -46,9 +50,11 @@ fn play(plan: &RunPlan, host: &mut ModelHost, runs: &mut [OpenRun]) -> Result<()
     // otherwise first, straight after its check.
     let will_judge = runs.iter().any(|run| run.backlog.record.is_judged());
     let mut order = Vec::from_iter(plan.candidates.iter().zip(runs));
-    order.sort_by_key(|(candidate, _)| candidate.is_self_judged == will_judge);
+    order.sort_by_key(|(candidate, _)| {
+        Arc::ptr_eq(&candidate.deployment.model, &plan.judge.deployment.model) == will_judge
+    });
     for (candidate, run) in order {
-        run.play(host, &candidate.deployment, plan.settings.candidate.generation)?;
+        run.play(host, &candidate.deployment, candidate.asked.options.generation)?;
     }
     Ok(())
 }

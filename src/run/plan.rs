@@ -6,26 +6,30 @@ use anyhow::{Context, Result};
 use ibb_engine::devices::{Machine, Placer};
 use ibb_engine::model::Cost;
 use ibb_hub::check_disk;
+use ibb_results::record::Identity;
 
 use super::judge::Judge;
 use super::lineup::{Lineup, SizedModel, check_before_download};
-use super::preflight::{CheckedCandidate, JudgeModel, Preflight, Selection};
+use super::preflight::{CheckedCandidate, JudgeModel, Preflight};
+use super::run_ids;
+use super::selection::Selection;
 use super::workload::WorkloadShape;
 use crate::models::{Deployment, ModelMetadata, ResolvedModel};
-use crate::settings::{JudgeCommand, Settings};
+use crate::settings::{Candidate, JudgeCommand, Settings};
 
 pub struct RunPlan<'a> {
     pub settings: &'a Settings,
-    pub selection: Selection,
     pub machine: Machine,
-    pub candidates: Vec<CandidatePlan>,
+    pub candidates: Vec<CandidatePlan<'a>>,
     pub judge: JudgePlan,
     pub lineup: Lineup,
     /// The judge as the user named it. `judge` may use a candidate that has the same weights.
     named_judge: Arc<ResolvedModel>,
 }
 
-pub struct CandidatePlan {
+pub struct CandidatePlan<'a> {
+    pub asked: &'a Candidate,
+    pub selection: Arc<Selection>,
     pub run_id: String,
     pub deployment: Deployment,
     /// Whether the judge has this candidate's weights.
@@ -46,20 +50,24 @@ impl<'a> RunPlan<'a> {
             Placer::check_unopened(&settings.resources, |placer| lineup.allocate_all(placer))?;
             check_disk(preflight.model_files())?;
         }
-        let Preflight { selection, candidates, judge, judge_model, judge_shape } = preflight;
+        let Preflight { candidates, judge, judge_model, judge_shape, .. } = preflight;
         let resolve = |model| ResolvedModel::new(model, &settings.suite.source).map(Arc::new);
         let size = |model: &ResolvedModel, shape| {
             Cost::new(&model.weights).map(|cost| SizedModel { name: model.name().to_owned(), cost, shape })
         };
-        let mut run_ids = Vec::new();
+        let mut selections = Vec::new();
         let mut models = Vec::new();
         let mut sized = Vec::new();
-        for CheckedCandidate { run_id, model, shape } in candidates {
+        for CheckedCandidate { selection, model, shape } in candidates {
             let model = resolve(model)?;
-            run_ids.push(run_id);
+            selections.push(selection);
             sized.push(size(&model, shape)?);
             models.push(model);
         }
+        let metadata = Vec::from_iter(models.iter().map(|model| &model.metadata));
+        let run_ids = run_ids::choose(settings, &metadata, |index, played| {
+            played.is_model_of(&Identity::default().with(&models[index].identity(&metadata[index].chat)))
+        })?;
         let named_judge = match judge_model {
             JudgeModel::Candidate(index) => models[index].clone(),
             JudgeModel::Other(model) => resolve(*model)?,
@@ -77,14 +85,20 @@ impl<'a> RunPlan<'a> {
         );
 
         let judge = JudgePlan { judge, deployment: deployments.pop().context("there is no judge")? };
-        let plan_candidate = |((run_id, deployment), sized): ((_, Deployment), &SizedModel)| {
-            note_long_replies(&deployment, sized.shape, settings.candidate.generation.max_tokens);
-            let is_self_judged = deployment.model.has_weights_of(&named_judge);
-            CandidatePlan { run_id, deployment, is_self_judged, oversized_cases: sized.shape.oversized }
-        };
-        let candidates =
-            run_ids.into_iter().zip(deployments).zip(&lineup.candidates).map(plan_candidate).collect();
-        Ok(Self { settings, selection, machine, candidates, judge, lineup, named_judge })
+        let mut candidates = Vec::new();
+        for (index, (run_id, deployment)) in run_ids.into_iter().zip(deployments).enumerate() {
+            let (asked, shape) = (&settings.candidates[index], lineup.candidates[index].shape);
+            note_long_replies(&deployment, shape, asked.options.generation.max_tokens);
+            candidates.push(CandidatePlan {
+                asked,
+                selection: selections[index].clone(),
+                run_id,
+                is_self_judged: deployment.model.has_weights_of(&named_judge),
+                deployment,
+                oversized_cases: shape.oversized,
+            });
+        }
+        Ok(Self { settings, machine, candidates, judge, lineup, named_judge })
     }
 
     /// The model that the record of `candidate` names as its judge.

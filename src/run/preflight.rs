@@ -2,37 +2,29 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
-use ibb_benchmark::suite::Entry;
+use anyhow::{Context, Result};
 use ibb_hub::ModelFiles;
-use ibb_results::store::RunFolder;
 
 use super::judge::Judge;
 use super::lineup::{Lineup, SizedModel};
+use super::run_ids;
+use super::selection::Selection;
 use super::workload::{self, WorkloadShape};
 use crate::models::ModelMetadata;
-use crate::settings::{RunName, Settings};
-use crate::suites::ChosenSuite;
+use crate::settings::{Candidate, Settings};
 
 /// What the checks have read: the cases, and every model's config, template and tokenizer.
 pub struct Preflight {
-    pub selection: Selection,
     pub candidates: Vec<CheckedCandidate>,
+    /// Each candidate's run id, as far as it can be told before the weights are hashed.
+    pub run_ids: Vec<String>,
     pub judge: Judge,
     pub judge_model: JudgeModel,
     pub judge_shape: WorkloadShape,
 }
 
-/// The cases of one command, whichever models play them.
-pub struct Selection {
-    pub chosen: ChosenSuite,
-    /// The cases to play. A shard has only its own.
-    pub cases: Vec<Arc<Entry>>,
-    pub before_sharding: Vec<Arc<Entry>>,
-}
-
 pub struct CheckedCandidate {
-    pub run_id: String,
+    pub selection: Arc<Selection>,
     pub model: ModelMetadata,
     pub shape: WorkloadShape,
 }
@@ -45,19 +37,11 @@ pub enum JudgeModel {
 
 impl Preflight {
     pub fn new(settings: &Settings) -> Result<Self> {
-        let selection = Selection::new(settings)?;
-        let mut candidates: Vec<CheckedCandidate> = Vec::new();
-        for name in &settings.models {
-            let candidate = CheckedCandidate::new(name, settings, &selection)?;
-            if let Some(twin) = candidates.iter().find(|other| other.run_id == candidate.run_id) {
-                bail!(
-                    "{} and {name} would share the run folder {}; name each model once, and rename a folder if need be",
-                    twin.model.files.name,
-                    candidate.run_id
-                );
-            }
-            candidates.push(candidate);
-        }
+        let checked = settings.candidates.iter().zip(Selection::of_each_candidate(settings)?);
+        let checked = checked.map(|(asked, selection)| CheckedCandidate::new(asked, settings, selection));
+        let candidates = checked.collect::<Result<Vec<_>>>()?;
+        let models = Vec::from_iter(candidates.iter().map(|candidate| &candidate.model));
+        let run_ids = run_ids::choose(settings, &models, |_, _| false)?;
 
         let judge_model = JudgeModel::find(settings)?;
         let model = match &judge_model {
@@ -65,10 +49,12 @@ impl Preflight {
             JudgeModel::Other(model) => model,
         };
         let judge = Judge::new(model, &settings.judge_options())?;
-        let max_tokens = settings.candidate.generation.max_tokens;
-        let judge_shape = workload::of_judge(&judge, max_tokens, &selection.cases, settings.passes)
+        // The judge reads the system prompt, so the longest of those sets its needs.
+        let longest = candidates.iter().max_by_key(|candidate| candidate.selection.prompt_length());
+        let cases = &longest.context("there is no candidate")?.selection.cases;
+        let judge_shape = workload::of_judge(&judge, settings.max_tokens(), cases, settings.passes)
             .with_context(|| model.cannot_judge())?;
-        Ok(Self { selection, candidates, judge, judge_model, judge_shape })
+        Ok(Self { candidates, run_ids, judge, judge_model, judge_shape })
     }
 
     fn judge_metadata(&self) -> &ModelMetadata {
@@ -102,31 +88,12 @@ impl Preflight {
     }
 }
 
-impl Selection {
-    pub fn new(settings: &Settings) -> Result<Self> {
-        let chosen = settings.suite.load()?;
-        let selected = chosen.suite.select(&settings.only, settings.limit)?;
-        // A case of another shard counts too: mending it would change the suite under this one.
-        selected.iter().try_for_each(|case| case.open().check_mocks())?;
-        let cases = settings.shard.map_or_else(|| Ok(selected.clone()), |shard| shard.select(&selected))?;
-        Ok(Self { chosen, cases, before_sharding: selected })
-    }
-}
-
 impl CheckedCandidate {
-    fn new(name: &str, settings: &Settings, selection: &Selection) -> Result<Self> {
-        let model = ModelMetadata::of_candidate(&settings.suite.source, name, &settings.candidate)?;
-        let run_id = match &settings.run_name {
-            RunName::Exactly(run_id) => run_id.clone(),
-            RunName::Prefixed(prefix) => {
-                let name = format!("{prefix}{}", model.default_run_id());
-                settings.shard.map(|shard| shard.run_id(&name)).unwrap_or(name)
-            }
-        };
-        RunFolder::check(&settings.results, &run_id)?;
-        let max_tokens = settings.candidate.generation.max_tokens;
+    fn new(asked: &Candidate, settings: &Settings, selection: Arc<Selection>) -> Result<Self> {
+        let model = ModelMetadata::of_candidate(&settings.suite.source, &asked.model, &asked.options)?;
+        let max_tokens = asked.options.generation.max_tokens;
         let shape = workload::of_candidate(&model, max_tokens, &selection.cases, settings.passes)?;
-        Ok(Self { run_id, model, shape })
+        Ok(Self { selection, model, shape })
     }
 }
 

@@ -9,7 +9,7 @@ use ibb_files::digest::sha256_hex;
 use ibb_pyjson::{Value, dumps};
 use ibb_results::record::{
     self, CandidateSettings, ChatSettings, Generation, IbbLocalRecord, Identity, JudgeSettings,
-    MachineRecord, RunRecord, Scope, Selection, ShardRecord, SuiteSettings, Warnings, shard,
+    MachineRecord, RunRecord, Scope, ShardRecord, SuiteSettings, Warnings, shard,
 };
 use indexmap::IndexMap;
 use serde_json::{Number, json};
@@ -29,8 +29,9 @@ const SCORE_RULES_VERSION: usize = 1;
 impl RunPlan<'_> {
     /// The record of a run of just these cases and passes, with its judge still unchecked.
     pub fn record(&self, candidate: &CandidatePlan) -> RunRecord {
-        let Self { settings, selection, .. } = self;
-        let generation = settings.candidate.generation;
+        let settings = self.settings;
+        let CandidatePlan { asked, selection, .. } = candidate;
+        let generation = asked.options.generation;
         let suite = &selection.chosen.suite;
         let name = candidate.deployment.model.name();
         let mut record = RunRecord {
@@ -49,7 +50,7 @@ impl RunPlan<'_> {
             prompt_path: Some(selection.chosen.reference.prompt_path.display().to_string()),
             prompt_hash: Some(suite.prompt_hash().to_owned()),
             harness_hash: Some(harness_hash()),
-            candidate_label: settings.candidate_label.clone(),
+            candidate_label: asked.label.clone(),
             ibb_local: Some(self.own_record(candidate)),
             ..RunRecord::default()
         };
@@ -64,31 +65,32 @@ impl RunPlan<'_> {
     }
 
     fn own_record(&self, candidate: &CandidatePlan) -> IbbLocalRecord {
-        let Self { settings, selection, .. } = self;
+        let settings = self.settings;
+        let CandidatePlan { asked, selection, .. } = candidate;
         let Deployment { model, allocation } = &candidate.deployment;
         let judge = self.judge_of(candidate);
         let devices = &settings.resources.devices;
         let played_with = CandidateSettings {
             model: model.metadata.files.pinned_name(),
-            adapter: absolute_text(&settings.candidate.loading.adapter),
-            quantize: settings.candidate.loading.quantisation.map(|format| format.name().to_owned()),
-            generation: settings.candidate.generation,
-            context: settings.candidate.context,
-            chat: chat_settings(&settings.candidate.chat),
+            adapter: absolute_text(&asked.options.loading.adapter),
+            quantize: asked.options.loading.quantisation.map(|format| format.name().to_owned()),
+            generation: asked.options.generation,
+            context: asked.options.context,
+            chat: chat_settings(&asked.options.chat),
             on_cpu: self.machine.devices.names.first().is_some_and(|name| name == "cpu"),
             portable: devices.portable,
         };
         IbbLocalRecord {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             suite: selection.chosen.record(),
-            selection: Selection { only: settings.only.clone(), limit: settings.limit },
+            selection: selection.record(settings),
             candidate_revision: model.metadata.files.commit().map(str::to_owned),
             judge_revision: judge.metadata.files.commit().map(str::to_owned),
             verdict_only: settings.judge.verdict_only,
             accept_judge: settings.judge.accept_unfit,
             self_judged: candidate.is_self_judged,
             warnings: self.warnings(candidate),
-            play: play_identity(model, &settings.candidate.generation, &selection.chosen.suite),
+            play: play_identity(model, &asked.options.generation, &selection.chosen.suite),
             score: Some(score_identity(&self.judge.judge, judge)),
             machine: MachineRecord {
                 backend: Some(self.machine.backend_name()),
@@ -100,7 +102,10 @@ impl RunPlan<'_> {
             },
             settings: record::RecordedSettings {
                 candidate: Some(played_with),
-                suite: suite_settings(&settings.suite, &selection.chosen),
+                suite: SuiteSettings {
+                    prompt: absolute_text(&asked.prompt),
+                    ..suite_settings(&settings.suite, &selection.chosen)
+                },
                 scored_suite: None,
                 judge: judge_settings(&settings.judge, judge),
             },
@@ -111,7 +116,7 @@ impl RunPlan<'_> {
     fn warnings(&self, candidate: &CandidatePlan) -> Warnings {
         let model = &candidate.deployment.model;
         let ModelMetadata { chat, limits, .. } = &model.metadata;
-        let generation = &self.settings.candidate.generation;
+        let generation = &candidate.asked.options.generation;
         let quirks = chat.quirks;
         // The likeliest token has at least an even share of the probability.
         let keeps_one_token = generation.top_p * model.weights.spec.vocabulary as f64 <= 1.0;
@@ -128,7 +133,7 @@ impl RunPlan<'_> {
             calls_in_content: quirks.drops_calls && !tools_in_prompt,
             tools_in_prompt,
             template_adjustments: quirks.adjustments().into_iter().map(str::to_owned).collect(),
-            template_omissions: chat.omissions(&distinct_tools(&self.selection.cases)),
+            template_omissions: chat.omissions(&distinct_tools(&candidate.selection.cases)),
             context: limits.context,
             oversized_cases: candidate.oversized_cases,
             fall_backs: self.machine.devices.fall_backs.clone(),

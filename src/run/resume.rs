@@ -238,7 +238,9 @@ impl Backlog {
         own.selection = match is_within {
             true => old.selection,
             false if cases.len() == own.suite.n_cases => Selection::default(),
-            false => Selection { only: cases.iter().map(|case| case.id.clone()).collect(), limit: None },
+            false => {
+                Selection { only: cases.iter().map(|case| case.id.clone()).collect(), ..Selection::default() }
+            }
         };
 
         let mut others = PlannedTrial::all(record, cases, earlier.passes);

@@ -1,6 +1,7 @@
 //! Takes the run folders of a plan, and settles what is left to do in each.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::Result;
@@ -12,6 +13,7 @@ use super::fitness::{self, FitnessCheck};
 use super::open_run::OpenRun;
 use super::plan::{CandidatePlan, RunPlan};
 use super::resume::{self, Backlog};
+use super::selection::Selection;
 use crate::failure::Failure;
 use crate::models::ModelHost;
 
@@ -55,6 +57,7 @@ pub fn open_runs(
 pub struct Records {
     pub wanted: RunRecord,
     pub earlier: Option<RunRecord>,
+    selection: Arc<Selection>,
 }
 
 impl Records {
@@ -68,7 +71,7 @@ impl Records {
         if let Some(earlier) = &earlier {
             resume::check(run, earlier, &wanted, &plan.settings.judge)?;
         }
-        Ok(Self { wanted, earlier })
+        Ok(Self { wanted, earlier, selection: candidate.selection.clone() })
     }
 
     fn changes_judge(&self) -> bool {
@@ -83,12 +86,11 @@ impl Records {
         run: &Path,
         checked: Option<&mut FitnessCheck>,
     ) -> Result<Backlog> {
-        let RunPlan { settings, selection, .. } = plan;
-        let Self { mut wanted, earlier } = self;
+        let Self { mut wanted, earlier, selection } = self;
         // Scores that this judge has already given are not withdrawn.
         let has_judged = earlier.as_ref().is_some_and(|earlier| earlier.judge() == wanted.judge());
         let is_unfit = checked.as_ref().is_some_and(|checked| !checked.fitness.fit);
-        if is_unfit && settings.judge.needs_fit_judge() && !has_judged {
+        if is_unfit && plan.settings.judge.needs_fit_judge() && !has_judged {
             wanted.remove_judge();
         }
         // Until a check that was put off has been taken, the earlier one stands.
@@ -119,7 +121,7 @@ fn check_judge_early(
     if changes_judge {
         host.load(&judge.deployment)?;
     }
-    let is_only_model = plan.candidates.iter().all(|candidate| candidate.is_self_judged);
+    let is_only_model = matches!(&plan.candidates[..], [only] if only.is_self_judged);
     let checked = match fitness::recall(judge, records.iter().flat_map(|records| &records.earlier)) {
         Some(known) => known,
         None if plan.settings.judge.needs_fit_judge() => fitness::measure(host, judge)?,
@@ -130,16 +132,12 @@ fn check_judge_early(
     Ok(Some(checked))
 }
 
-fn announce(
-    RunPlan { settings, selection, machine, .. }: &RunPlan,
-    candidate: &CandidatePlan,
-    record: &RunRecord,
-) {
+fn announce(RunPlan { settings, machine, .. }: &RunPlan, candidate: &CandidatePlan, record: &RunRecord) {
     let allocation = &candidate.deployment.allocation;
     log::info!(
         "Run {}: {} cases x {} passes; {}, {} threads, KV budget {}, up to {} trials at once",
         candidate.run_id,
-        selection.cases.len(),
+        candidate.selection.cases.len(),
         settings.passes,
         machine.backend_name(),
         machine.threads,

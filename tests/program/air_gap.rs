@@ -183,10 +183,8 @@ fn own_files_that_could_not_be_used_are_refused_before_the_gap_is_crossed() {
     }
     copy_folder(&scratch.path("tuned"), &scratch.path("later/tuned"));
     let bundle = "bundle --out out --model qwen2 --cases starter --adapter tuned";
-    scratch
-        .run(&format!("{bundle} --adapter later/tuned"))
-        .exits(2)
-        .says("would share the folder adapters/tuned");
+    let namesakes = format!("{} --adapter later/tuned", bundle.replace("--out out", "--out both"));
+    scratch.run(&namesakes).exits(0).prints("--adapter both/adapters/later_tuned");
     std::os::unix::fs::symlink("gone", scratch.path("tuned/special_tokens_map.json")).unwrap();
     scratch.run(bundle).exits(2).says("tuned/special_tokens_map.json");
     assert!(!scratch.path("out").exists());

@@ -6,6 +6,7 @@ pub mod gguf;
 pub mod hashed;
 pub mod input;
 mod model_folder;
+pub mod names;
 pub mod parallel;
 pub mod units;
 

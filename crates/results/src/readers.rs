@@ -17,7 +17,8 @@ use crate::verify::Verification;
 
 static REFERENCE: LazyLock<Reference> = LazyLock::new(|| Reference::starter(None).unwrap());
 static CASE: LazyLock<Arc<Case>> = LazyLock::new(|| {
-    Suite::starter(&REFERENCE).unwrap().select(&["*change_two_channels".to_owned()], None).unwrap()[0].open()
+    let cases = Suite::starter(&REFERENCE).unwrap().cases;
+    cases.iter().find(|case| case.id.ends_with("change_two_channels")).unwrap().open()
 });
 
 /// The files of a folder with one trial, which NULs separate in the input.

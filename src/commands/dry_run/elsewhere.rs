@@ -19,9 +19,9 @@ use super::{DryRun, Roles};
 use crate::models::{Limits, ModelMetadata, locate};
 use crate::run::judge::Judge;
 use crate::run::lineup::{Lineup, SizedModel};
-use crate::run::preflight::Selection;
+use crate::run::selection::Selection;
 use crate::run::workload::{self, WorkloadShape};
-use crate::settings::{JudgeOptions, Settings};
+use crate::settings::{Candidate, JudgeOptions, Settings};
 
 #[derive(Serialize)]
 pub struct PlanElsewhere {
@@ -71,40 +71,43 @@ impl Located {
 /// Sizes models by the cases if it can, and otherwise by the official suite's usual lengths.
 struct Sizer<'a> {
     settings: &'a Settings,
-    selection: Option<Selection>,
+    /// The cases as each candidate gets them.
+    selections: Option<Vec<Arc<Selection>>>,
     cases: usize,
 }
 
 impl<'a> Sizer<'a> {
     /// The official suite's size is known, so it is loaded only for its prompts, and may be out of reach.
     fn new(settings: &'a Settings, wants_prompts: bool) -> Result<Self> {
-        let selection = if settings.suite.is_default() && settings.only.is_empty() {
+        let has_prompts = settings.candidates.iter().any(|candidate| candidate.prompt.is_some());
+        let selections = if settings.suite.is_default() && !has_prompts && !settings.filter.names_cases() {
             let note = |error: &anyhow::Error| log::debug!("The cases are not used: {error:#}");
-            wants_prompts.then(|| Selection::new(settings).inspect_err(note).ok()).flatten()
+            wants_prompts.then(|| Selection::of_each_candidate(settings).inspect_err(note).ok()).flatten()
         } else {
-            Some(Selection::new(settings)?)
+            Some(Selection::of_each_candidate(settings)?)
         };
-        let official = vec![(); settings.limit.unwrap_or(usize::MAX).min(OFFICIAL_CASES)];
-        let cases = match (&selection, settings.shard) {
-            (Some(selection), _) => selection.cases.len(),
+        let official = vec![(); settings.filter.limit.unwrap_or(usize::MAX).min(OFFICIAL_CASES)];
+        let cases = match (&selections, settings.shard) {
+            (Some(selections), _) => selections[0].cases.len(),
             (None, Some(shard)) => shard.select(&official)?.len(),
             (None, None) => official.len(),
         };
-        Ok(Self { settings, selection, cases })
+        Ok(Self { settings, selections, cases })
     }
 
-    fn selection_for(&self, model: &Located) -> Option<&Selection> {
-        self.selection.as_ref().filter(|_| model.can_chat)
+    fn selection_for(&self, model: &Located, candidate: usize) -> Option<&Selection> {
+        Some(&self.selections.as_ref().filter(|_| model.can_chat)?[candidate])
     }
 
-    fn candidate(&self, model: &Located) -> Result<SizedModel> {
-        let Settings { candidate: options, suite, passes, .. } = self.settings;
+    fn candidate(&self, index: usize, model: &Located) -> Result<SizedModel> {
+        let Settings { candidates, suite, passes, .. } = self.settings;
+        let options = &candidates[index].options;
         let (files, max_tokens) = (&model.files, options.generation.max_tokens);
         let rendered = |cases: &[Arc<Entry>]| {
             let metadata = ModelMetadata::of_candidate(&suite.source, &files.name, options)?;
             workload::of_candidate(&metadata, max_tokens, cases, *passes)
         };
-        let shape = if let Some(selection) = self.selection_for(model) {
+        let shape = if let Some(selection) = self.selection_for(model, index) {
             rendered(&selection.cases)?
         } else {
             options.loading.adapter.as_deref().map(Adapter::open).transpose()?;
@@ -116,14 +119,14 @@ impl<'a> Sizer<'a> {
     }
 
     fn judge(&self, model: &Located, options: &JudgeOptions) -> Result<SizedModel> {
-        let Settings { candidate, suite, passes, .. } = self.settings;
-        let max_tokens = candidate.generation.max_tokens;
+        let Settings { suite, passes, .. } = self.settings;
+        let max_tokens = self.settings.max_tokens();
         let rendered = |cases: &[Arc<Entry>]| {
             let metadata = ModelMetadata::of_judge(&suite.source, &model.files.name, options)?;
             workload::of_judge(&Judge::new(&metadata, options)?, max_tokens, cases, *passes)
                 .with_context(|| metadata.cannot_judge())
         };
-        let shape = if let Some(selection) = self.selection_for(model) {
+        let shape = if let Some(selection) = self.selection_for(model, 0) {
             rendered(&selection.cases)?
         } else {
             options.prompts()?;
@@ -145,21 +148,25 @@ fn gpus_text(Gpus { count, datasheet, size }: Gpus) -> String {
 pub fn plan_for(settings: &Settings, gpus: Gpus) -> Result<Vec<PlanElsewhere>> {
     settings.resources.limit_thread_pool();
     let placer = Placer::of_gpus(gpus, &settings.resources)?;
-    let Settings { models, candidate, suite, passes, .. } = settings;
-    let locate_candidate = |name: &String| {
-        Located::new(locate(&suite.source, name, candidate.loading.adapter.as_deref())?, &candidate.chat)
+    let Settings { candidates: asked, suite, passes, .. } = settings;
+    let locate_candidate = |Candidate { model, options, .. }: &Candidate| {
+        Located::new(locate(&suite.source, model, options.loading.adapter.as_deref())?, &options.chat)
     };
-    let candidates = models.iter().map(locate_candidate).collect::<Result<Vec<_>>>()?;
+    let candidates = asked.iter().map(locate_candidate).collect::<Result<Vec<_>>>()?;
     let mut options = settings.judge_options();
     if options.model.is_none() {
-        options.loading = candidate.loading.clone();
+        options.loading = asked[0].options.loading.clone();
     }
-    let judge_name = options.model.as_ref().unwrap_or(&models[0]);
+    let judge_name = options.model.as_ref().unwrap_or(&asked[0].model);
     let judge =
         Located::new(locate(&suite.source, judge_name, options.loading.adapter.as_deref())?, &options.chat)?;
 
     let sizer = Sizer::new(settings, candidates.iter().chain([&judge]).any(|model| model.can_chat))?;
-    let sized = candidates.iter().map(|model| sizer.candidate(model)).collect::<Result<_>>()?;
+    let sized = candidates
+        .iter()
+        .enumerate()
+        .map(|(index, model)| sizer.candidate(index, model))
+        .collect::<Result<_>>()?;
     let lineup = Lineup::new(sized, sizer.judge(&judge, &options)?, settings.judging_candidate());
     let trials = sizer.cases * passes;
     let plan = |(index, model): (usize, &Located)| {
@@ -172,8 +179,8 @@ pub fn plan_for(settings: &Settings, gpus: Gpus) -> Result<Vec<PlanElsewhere>> {
             passes: *passes,
             trials,
             measured_prompts: Roles {
-                candidate: sizer.selection_for(model).is_some(),
-                judge: sizer.selection_for(&judge).is_some(),
+                candidate: sizer.selection_for(model, index).is_some(),
+                judge: sizer.selection_for(&judge, 0).is_some(),
             },
             outlook: Outlook::new(&placer, &lineup, index, remaining)?,
         })

@@ -90,12 +90,8 @@ pub fn plan(settings: &Settings) -> Result<Vec<Plan>> {
     settings.resources.limit_thread_pool();
     let preflight = Preflight::new(settings)?;
     let awaits_download = preflight.awaits_download()?;
-    let works = Vec::from_iter(
-        preflight
-            .candidates
-            .iter()
-            .map(|candidate| Work::of(settings, &preflight, candidate, awaits_download)),
-    );
+    let work = |index| Work::of(settings, &preflight, index, awaits_download);
+    let works = Vec::from_iter((0..settings.candidates.len()).map(work));
     let lineup = preflight.lineup();
     let problem = if awaits_download {
         check_disk(preflight.model_files()).err()
@@ -123,7 +119,10 @@ pub fn plan(settings: &Settings) -> Result<Vec<Plan>> {
 fn plan_with_weights(run_plan: &RunPlan, works: Vec<Work>) -> Result<Vec<Plan>> {
     let placer = run_plan.machine.placer(run_plan.lineup.most_weight_bytes());
     let plan = |(index, work): (usize, Work)| {
-        let state = MachineState::of(run_plan, &run_plan.candidates[index])?;
+        let candidate = &run_plan.candidates[index];
+        let folder = run_plan.settings.results.join(&candidate.run_id).display().to_string();
+        let work = Work { run_id: candidate.run_id.clone(), folder, ..work };
+        let state = MachineState::of(run_plan, candidate)?;
         let has_no_judge = work.judge_must_be_fit && state.judge_fit == Some(false);
         let remaining = Remaining {
             to_play: work.trials.saturating_sub(state.played),
@@ -178,14 +177,10 @@ impl MachineState {
 }
 
 impl Work {
-    fn of(
-        settings: &Settings,
-        preflight: &Preflight,
-        candidate: &CheckedCandidate,
-        awaits_download: bool,
-    ) -> Self {
-        let Preflight { selection, judge_shape, .. } = preflight;
-        let CheckedCandidate { run_id, model, shape } = candidate;
+    fn of(settings: &Settings, preflight: &Preflight, index: usize, awaits_download: bool) -> Self {
+        let Preflight { candidates, run_ids, judge_shape, .. } = preflight;
+        let CheckedCandidate { selection, model, shape } = &candidates[index];
+        let run_id = &run_ids[index];
         let cases = selection.cases.len();
         Self {
             run_id: run_id.clone(),

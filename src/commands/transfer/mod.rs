@@ -7,26 +7,42 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use ibb_benchmark::suite::REFERENCE_FILES;
+use ibb_benchmark::suite::{Filter, REFERENCE_FILES, tool_file_name};
 use ibb_chat::ChatOptions;
 use ibb_engine::model::{self, Adapter};
-use ibb_files::Role;
-use ibb_hub::bundle::{Bundle, BundleBuilder, Content, MODELS, ModelEntry, SUITE, SuiteEntry};
+use ibb_files::{Role, names};
+use ibb_hub::bundle::{Bundle, BundleBuilder, Content, MODELS, ModelEntry, RunFile, SUITE, SuiteEntry};
 use ibb_hub::{DATASET, ModelFiles, check_disk};
 use ibb_results::record::now;
+use indexmap::IndexSet;
 use program::Files;
 pub use program::{CUDA_RELEASES, cuda_sibling};
-pub use run_files::{ADAPTER_FLAG, RunFiles};
+pub use run_files::ADAPTER_FLAG;
 
 use crate::models::{self, load_chat, open_weights};
 use crate::settings::SuiteChoice;
 use crate::suites::ChosenSuite;
 
+pub const CONFIG_FLAG: &str = "--config";
+/// The name of a bundle's config.
+const CONFIG: &str = "eval.toml";
+
 pub struct Transfer {
-    pub models: Vec<String>,
+    pub candidates: Vec<CandidateFiles>,
     pub judge: Option<String>,
+    pub judge_prompt: Option<PathBuf>,
+    pub judge_chat_template: Option<PathBuf>,
     pub suite: SuiteChoice,
-    pub run_files: RunFiles,
+    /// The cases that a config chooses. It is only checked, since the whole suite is taken.
+    pub filter: Filter,
+}
+
+/// A model, and the user's own files that it is to run with.
+pub struct CandidateFiles {
+    pub model: String,
+    pub adapter: Option<PathBuf>,
+    pub prompt: Option<PathBuf>,
+    pub chat_template: Option<PathBuf>,
 }
 
 /// The models and the suite, once they are on this machine.
@@ -35,68 +51,77 @@ pub struct Pulled {
     pub suite: ChosenSuite,
 }
 
+/// Given a config's key and one of its values, says what the bundle calls that model or file.
+pub type Packed<'a> = &'a dyn Fn(&str, &str) -> Option<String>;
+
 impl Transfer {
     /// Whatever cannot run is refused here, where another choice can still be fetched.
     pub fn pull(&self) -> Result<Pulled> {
-        let adapters = &self.run_files.adapters;
-        ensure!(
-            adapters.is_empty() || self.models.len() == 1,
-            "--adapter is for one --model; give each base model a command of its own"
-        );
-        self.run_files.check()?;
-        let candidates = self.models.iter().map(|name| (Role::Candidate, name));
-        let locate = |(role, name): (Role, &String)| {
-            let adapters =
-                Vec::from_iter(adapters.iter().filter(|_| role == Role::Candidate).map(PathBuf::as_path));
-            let files = models::locate(&self.suite.source, name, adapters.first().copied())?;
-            model::describe(&files)?;
-            if files.gguf.is_none() && !files.has("tiktoken.model") {
-                files.required("tokenizer.json")?;
+        self.check_run_files()?;
+        let candidates =
+            self.candidates.iter().map(|CandidateFiles { model, adapter, chat_template, .. }| {
+                (Role::Candidate, model, adapter.as_deref(), chat_template)
+            });
+        let judge = self.judge.iter().map(|model| (Role::Judge, model, None, &self.judge_chat_template));
+        let (mut models, mut loads) = (Vec::<(Role, ModelFiles)>::new(), IndexSet::new());
+        for (role, name, adapter, template) in candidates.chain(judge) {
+            let known = models.iter().position(|(other, files)| *other == role && files.name == *name);
+            let index = known.unwrap_or(models.len());
+            if known.is_none() {
+                models.push((role, self.locate(name, adapter)?));
             }
-            for adapter in each_or_none(&adapters) {
-                if let Err(cause) = self.check_chat(&files, adapter, role) {
-                    log::warn!("{name} will need further flags to run: {cause:#}");
-                }
+            if let Err(cause) = check_chat(&models[index].1, adapter, template, role) {
+                log::warn!("{name} will need further flags to run: {cause:#}");
             }
-            Ok((role, files))
-        };
-        let models = candidates
-            .chain(self.judge.iter().map(|name| (Role::Judge, name)))
-            .map(locate)
-            .collect::<Result<Vec<_>>>()?;
+            loads.insert((index, adapter));
+        }
         check_disk(models.iter().map(|(_, files)| files))?;
         let suite = self.suite.fetch()?;
-        for (_, files) in models.iter().filter(|(role, _)| *role == Role::Judge || adapters.is_empty()) {
-            open_weights(files, None, None)?;
+        suite.suite.select(&self.filter)?;
+        for prompt in self.candidates.iter().flat_map(|candidate| &candidate.prompt) {
+            suite.reference.with_prompt(prompt)?;
         }
-        for adapter in adapters {
-            open_weights(&models[0].1, Some(Adapter::open(adapter)?), None)?;
+        for (index, adapter) in loads {
+            open_weights(&models[index].1, adapter.map(Adapter::open).transpose()?, None)?;
         }
         Ok(Pulled { models, suite })
     }
 
-    fn check_chat(&self, files: &ModelFiles, adapter: Option<&Path>, role: Role) -> Result<()> {
-        let load = |template: &Option<PathBuf>, role| {
-            load_chat(
-                files,
-                adapter,
-                &ChatOptions { template: template.clone(), ..ChatOptions::default() },
-                role,
-            )
-        };
-        match role {
-            Role::Candidate => load(&self.run_files.chat_template, Role::Candidate)?.check_tool_use(),
-            Role::Judge => load(&self.run_files.judge_chat_template, Role::Judge)?.check_instructions(),
+    fn locate(&self, name: &str, adapter: Option<&Path>) -> Result<ModelFiles> {
+        let files = models::locate(&self.suite.source, name, adapter)?;
+        model::describe(&files)?;
+        if files.gguf.is_none() && !files.has("tiktoken.model") {
+            files.required("tokenizer.json")?;
         }
+        Ok(files)
     }
 
-    pub fn bundle(&self, out: &Path) -> Result<Bundle> {
+    /// `config` writes the text of the bundle's config, if it is to have one.
+    pub fn bundle(&self, out: &Path, config: Option<impl FnOnce(Packed) -> String>) -> Result<Bundle> {
         BundleBuilder::check_target(out)?;
-        let (Pulled { models, suite }, mut files) = (self.pull()?, program::files()?);
-        let base_dir = models[0].1.path().to_owned();
-        let (models, suite) = (pack_models(&models, &mut files)?, pack_suite(&suite, &mut files)?);
+        let (pulled, mut files) = (self.pull()?, program::files()?);
+        let (models, folders) = pack_models(&pulled.models, &mut files)?;
+        let suite = pack_suite(&pulled.suite, &mut files)?;
         files.insert("licences/NOTICE.md".to_owned(), Content::Bytes(notice(&models, &suite).into_bytes()));
-        let run_files = self.run_files.pack(&base_dir, &models[0].path, &mut files)?;
+        let mut places = self.pack_adapters(&folders, &mut files)?;
+        places.extend(self.pack_texts(config.is_some(), &mut files));
+        let mut listed =
+            IndexSet::<_>::from_iter(places.iter().map(|((flag, _), path)| (*flag, path.as_str())));
+        if let Some(write) = config {
+            let text = write(&|key, value| match key {
+                "model" | "judge" => models.iter().find(|model| model.name == value).map(name_in_bundle),
+                _ => places
+                    .iter()
+                    .find(|((flag, path), _)| {
+                        flag.strip_prefix("--") == Some(key) && path == Path::new(value)
+                    })
+                    .map(|(_, place)| place.clone()),
+            });
+            files.insert(CONFIG.to_owned(), Content::Bytes(text.into_bytes()));
+            listed.insert((CONFIG_FLAG, CONFIG));
+        }
+        let run_files =
+            listed.into_iter().map(|(flag, path)| RunFile { flag: flag.into(), path: path.into() }).collect();
         let bundle = BundleBuilder { models, suite, run_files, files }.write(out, now())?;
         bundle
             .added_files()?
@@ -106,17 +131,42 @@ impl Transfer {
     }
 }
 
-fn each_or_none<T: Copy>(items: &[T]) -> impl Iterator<Item = Option<T>> {
-    items.iter().copied().map(Some).chain(items.is_empty().then_some(None))
+fn check_chat(
+    files: &ModelFiles,
+    adapter: Option<&Path>,
+    template: &Option<PathBuf>,
+    role: Role,
+) -> Result<()> {
+    let options = ChatOptions { template: template.clone(), ..ChatOptions::default() };
+    let chat = load_chat(files, adapter, &options, role)?;
+    match role {
+        Role::Candidate => chat.check_tool_use(),
+        Role::Judge => chat.check_instructions(),
+    }
 }
 
-fn pack_models(models: &[(Role, ModelFiles)], files: &mut Files) -> Result<Vec<ModelEntry>> {
-    let (mut entries, mut folders) = (Vec::new(), BTreeMap::<String, PathBuf>::new());
-    for (role, model) in models {
-        let (path, real) = (format!("{MODELS}/{}", model.plain_name()), model.path().canonicalize()?);
-        let owner = folders.entry(path.clone()).or_insert_with(|| real.clone());
+/// A local model goes by its folder in the bundle, since its path here means nothing there.
+fn name_in_bundle(model: &ModelEntry) -> String {
+    let folder = model.path.rsplit('/').next().filter(|_| model.id.is_none());
+    folder.unwrap_or(&model.name).to_owned()
+}
+
+/// Also returns the bundle's path for the canonical path of each model.
+fn pack_models(
+    models: &[(Role, ModelFiles)],
+    files: &mut Files,
+) -> Result<(Vec<ModelEntry>, BTreeMap<PathBuf, String>)> {
+    let reals = models.iter().map(|(_, model)| model.path().canonicalize()).collect::<Result<Vec<_>, _>>()?;
+    let all = || models.iter().zip(&reals).map(|((_, model), real)| (model.plain_name(), real.as_path()));
+    let (mut entries, mut owners) = (Vec::new(), BTreeMap::new());
+    for ((role, model), real) in models.iter().zip(&reals) {
+        let path = match model.on_hub {
+            Some(_) => format!("{MODELS}/{}", model.plain_name()),
+            None => format!("{MODELS}/{}", names::distinct(&model.plain_name(), real, all())),
+        };
+        let owner = *owners.entry(path.clone()).or_insert(real);
         ensure!(
-            *owner == real,
+            owner == real,
             "{} and {} would share the folder {path}; rename one of them",
             owner.display(),
             model.name
@@ -131,7 +181,7 @@ fn pack_models(models: &[(Role, ModelFiles)], files: &mut Files) -> Result<Vec<M
         let (id, revision) = model.on_hub.clone().unzip();
         entries.push(ModelEntry { name: model.name.clone(), role: *role, id, revision, path });
     }
-    Ok(entries)
+    Ok((entries, owners.into_iter().map(|(path, real)| (real.clone(), path)).collect()))
 }
 
 /// Each of `--cases` gets a folder, so that the cases keep their order.
@@ -172,6 +222,9 @@ fn pack_suite(
                 .chain(licences)
                 .map(|name| (format!("{SUITE}/{name}"), Content::File(dir.join(name)))),
         );
+    }
+    for (tool, path) in &reference.tool_files {
+        files.insert(format!("{SUITE}/{}", tool_file_name(tool)), Content::File(path.clone()));
     }
     Ok(SuiteEntry {
         name: suite.name.clone(),

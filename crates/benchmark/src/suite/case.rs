@@ -105,6 +105,10 @@ impl Case {
         })
     }
 
+    pub fn system_prompt(&self) -> &str {
+        &self.system_prompt
+    }
+
     pub fn tool_definitions(&self) -> &[Value] {
         &self.tool_definitions
     }

@@ -9,6 +9,8 @@ use ibb_pyjson::Value;
 use sha2::{Digest, Sha256};
 use walkdir::WalkDir;
 
+use super::tool_files::is_tool_file;
+
 pub(super) const CATALOGUE: &str = "tools.json";
 pub(super) const TOOL_SPEC: &str = "harness_tool_spec.json";
 
@@ -44,6 +46,7 @@ pub(super) fn is_case_file(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"))
         && !path.iter().any(|part| part == "_retired")
         && ![CATALOGUE, TOOL_SPEC].iter().any(|name| path.ends_with(name))
+        && !is_tool_file(path)
 }
 
 /// Reads JSON by Python's rules, as the reference harness reads cases, tools and scripts.

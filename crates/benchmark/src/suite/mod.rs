@@ -14,11 +14,13 @@ mod mock;
 mod near_miss;
 mod prompt;
 mod reference;
+pub mod scaffold;
 mod select;
 mod spelling;
 #[cfg(test)]
 mod tests;
 mod tool;
+mod tool_files;
 mod warnings;
 
 use std::collections::HashMap;
@@ -39,8 +41,9 @@ use include_dir::{Dir, include_dir};
 pub(crate) use mock::{MOCK_KINDS, Merge, Mock, Rejection};
 pub(crate) use near_miss::{NearMiss, near_misses};
 pub use reference::{REFERENCE_FILES, Reference};
-use tool::Tool;
+pub use select::Filter;
 pub(crate) use tool::contract_of;
+pub use tool_files::tool_file_name;
 use warnings::{listed, warn_of_unused};
 
 static STARTER_CASES: Dir = include_dir!("$CARGO_MANIFEST_DIR/../../suites/starter/case_bank");
@@ -55,6 +58,7 @@ pub struct Suite {
     prompt_hash: String,
     prompt_fingerprint: String,
     tools_fingerprint: String,
+    cases_fingerprint: String,
 }
 
 impl Suite {
@@ -73,10 +77,15 @@ impl Suite {
 
     fn from_files(name: String, case_files: Vec<CaseFile>, reference: &Reference) -> Result<Suite> {
         ensure!(!case_files.is_empty(), "{name} holds no case files; name a folder of *.json cases");
-        let cases = parse_cases(case_files, &Arc::new(reference.clone()))?;
-        let tools = reference.tools.values().map(Tool::fingerprinted_parts).collect();
+        Suite::of_cases(name, parse_cases(case_files, &Arc::new(reference.clone()))?, reference)
+    }
+
+    fn of_cases(name: String, cases: Vec<Arc<Entry>>, reference: &Reference) -> Result<Suite> {
+        let catalogue = reference.tools.iter().filter(|(name, _)| !reference.tool_files.contains_key(*name));
+        let tools = catalogue.map(|(_, tool)| tool.fingerprinted_parts()).collect();
         Ok(Suite {
             name,
+            cases_fingerprint: cases_fingerprint(&cases, reference)?,
             cases,
             prompt_hash: reference.prompt_hash.clone(),
             prompt_fingerprint: sha256_hex(reference.prompt.as_bytes()),
@@ -91,6 +100,21 @@ impl Suite {
         sha256_hex(fingerprints.concat().as_bytes())
     }
 
+    /// A digest of the cases and the tools without the system prompt, which an A/B test of prompts shares.
+    pub fn cases_fingerprint(&self) -> &str {
+        &self.cases_fingerprint
+    }
+
+    /// The same cases under the prompt of `reference`, which [`Reference::with_prompt`] made of this suite's.
+    pub fn under(&self, reference: &Reference) -> Result<Suite> {
+        let shared = Arc::new(reference.clone());
+        let parse = |entry: &Arc<Entry>| {
+            let case = Case::parse(&entry.path, &entry.bytes, reference)?;
+            Ok(Arc::new(Entry::new(case, entry.bytes.clone(), &shared)))
+        };
+        Suite::of_cases(self.name.clone(), self.cases.iter().map(parse).collect::<Result<_>>()?, reference)
+    }
+
     /// The reference harness's hash of the prompt file's bytes.
     pub fn prompt_hash(&self) -> &str {
         &self.prompt_hash
@@ -101,17 +125,24 @@ impl Suite {
         &self.prompt_fingerprint
     }
 
-    /// A digest of the catalogue and the tool spec, however their files are laid out.
+    /// A digest of the catalogue and the tool spec, however their files are laid out. A tool file counts
+    /// only in the cases that expose it, so that adding one leaves a run's other trials standing.
     pub fn tools_fingerprint(&self) -> &str {
         &self.tools_fingerprint
     }
 
-    /// The cases whose id matches any glob (all, without globs), then at most `limit` of those.
-    pub fn select(&self, only: &[String], limit: Option<usize>) -> Result<Vec<Arc<Entry>>> {
-        let matching = select::matching(&self.cases, only)?;
-        ensure!(limit != Some(0), "--limit 0 leaves no case; give 1 or more");
-        Ok(select::spread_over_domains(matching, limit.unwrap_or(usize::MAX)))
+    pub fn select(&self, filter: &Filter) -> Result<Vec<Arc<Entry>>> {
+        filter.apply(&self.cases)
     }
+}
+
+fn cases_fingerprint(cases: &[Arc<Entry>], reference: &Reference) -> Result<String> {
+    let digest = |content| sha256_hex(dumps(&content).as_bytes());
+    let of_cases = cases.iter().map(|case| decode_python_json(&case.bytes).map(digest));
+    let of_tools = reference.tools.values().map(|tool| Ok(digest(tool.fingerprinted_parts())));
+    let mut digests = of_cases.chain(of_tools).collect::<Result<Vec<_>>>()?;
+    digests.sort_unstable();
+    Ok(sha256_hex(digests.concat().as_bytes()))
 }
 
 /// The reference harness's hash of the case files' bytes.
@@ -122,16 +153,20 @@ pub fn case_bank_hash(cases: &[Arc<Entry>]) -> String {
 }
 
 pub fn starter_files() -> Vec<CaseFile> {
-    let mut case_files = Vec::new();
-    let mut folders = vec![&STARTER_CASES];
+    let cases = embedded_files(&STARTER_CASES).into_iter().filter(|(path, _)| files::is_case_file(path));
+    cases.map(|(path, bytes)| (Path::new("starter/case_bank").join(path), bytes.to_vec())).collect()
+}
+
+/// Every file beneath an embedded folder, in the order of their paths.
+fn embedded_files(root: &'static Dir) -> Vec<(PathBuf, &'static [u8])> {
+    let mut files = Vec::new();
+    let mut folders = vec![root];
     while let Some(folder) = folders.pop() {
         folders.extend(folder.dirs());
-        for file in folder.files().filter(|file| files::is_case_file(file.path())) {
-            case_files.push((Path::new("starter/case_bank").join(file.path()), file.contents().to_vec()));
-        }
+        files.extend(folder.files().map(|file| (file.path().to_owned(), file.contents())));
     }
-    case_files.sort();
-    case_files
+    files.sort();
+    files
 }
 
 /// Reports all broken cases at once, so that they can be mended in one go.

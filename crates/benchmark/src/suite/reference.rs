@@ -1,5 +1,6 @@
 //! The three files that all cases of a suite share: catalogue, tool spec and system prompt.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -11,9 +12,9 @@ use super::contract::Contract;
 use super::fields::Field;
 use super::files::{self, CATALOGUE, TOOL_SPEC, short_hash};
 use super::near_miss::{of_shared_tool, warnings_unless_refused};
-use super::prompt;
 use super::tool::{Catalogue, Tool};
 use super::warnings::warn_of_unused;
+use super::{prompt, tool_files};
 
 const PROMPT: &str = "prompts/base_system_prompt.txt";
 
@@ -25,6 +26,13 @@ macro_rules! starter_file {
     };
 }
 
+/// The starter suite's [`REFERENCE_FILES`].
+pub(super) const STARTER_REFERENCE: [&[u8]; 3] = [
+    starter_file!("tools.json"),
+    starter_file!("harness_tool_spec.json"),
+    starter_file!("prompts/base_system_prompt.txt"),
+];
+
 #[derive(Clone, Debug)]
 pub struct Reference {
     pub(crate) tools: Catalogue,
@@ -33,6 +41,8 @@ pub struct Reference {
     pub prompt_path: PathBuf,
     /// Where the files are, unless they are embedded.
     pub folder: Option<PathBuf>,
+    /// The file of each tool that has been added to the catalogue, by the tool's name.
+    pub tool_files: BTreeMap<String, PathBuf>,
 }
 
 impl Reference {
@@ -56,16 +66,35 @@ impl Reference {
     }
 
     pub fn starter(prompt_override: Option<&Path>) -> Result<Reference> {
-        let catalogue = files::decode_python_json(starter_file!("tools.json"))?;
-        let spec = files::decode_python_json(starter_file!("harness_tool_spec.json"))?;
-        let tools = join_tools(&catalogue, &spec)?;
+        let [catalogue, spec, prompt] = STARTER_REFERENCE;
+        let tools = join_tools(&files::decode_python_json(catalogue)?, &files::decode_python_json(spec)?)?;
+        let starter = Reference::new(tools, prompt, Path::new("starter").join(PROMPT))?;
         match prompt_override {
-            Some(path) => Reference::new(tools, &read_bytes(path, WRITTEN_BYTES)?, path.to_owned()),
-            None => {
-                let prompt = starter_file!("prompts/base_system_prompt.txt");
-                Reference::new(tools, prompt, Path::new("starter").join(PROMPT))
-            }
+            Some(path) => starter.with_prompt(path),
+            None => Ok(starter),
         }
+    }
+
+    /// The same tools with another system prompt.
+    pub fn with_prompt(&self, path: &Path) -> Result<Reference> {
+        let other = Reference::new(self.tools.clone(), &read_bytes(path, WRITTEN_BYTES)?, path.to_owned())?;
+        Ok(Reference { folder: self.folder.clone(), tool_files: self.tool_files.clone(), ..other })
+    }
+
+    /// Adds the tools whose files lie beside or above these files and folders of cases.
+    pub fn with_tools_beside(mut self, cases: &[PathBuf]) -> Result<Reference> {
+        for path in tool_files::find(cases) {
+            let (name, tool) = tool_files::read(&path)?;
+            ensure!(
+                !self.tools.contains_key(&name),
+                "{}: the tool `{name}` is already in {}; give it another name, or remove one of the two",
+                path.display(),
+                self.tool_files.get(&name).map_or(Path::new(CATALOGUE), PathBuf::as_path).display()
+            );
+            self.tools.insert(name.clone(), tool);
+            self.tool_files.insert(name, path);
+        }
+        Ok(self)
     }
 
     /// The nearest folder with the tool files, beside a case file or folder or above it.
@@ -86,7 +115,14 @@ impl Reference {
         let name = || prompt_path.display().to_string();
         let text = decode_text(prompt).with_context(name)?;
         prompt::check(&text).with_context(name)?;
-        Ok(Reference { tools, prompt: text, prompt_hash: short_hash([prompt]), prompt_path, folder: None })
+        Ok(Reference {
+            tools,
+            prompt: text,
+            prompt_hash: short_hash([prompt]),
+            prompt_path,
+            folder: None,
+            tool_files: BTreeMap::new(),
+        })
     }
 }
 

@@ -36,12 +36,14 @@ fn cases_are_found_by_path_components_and_selected_across_domains() {
     ]);
     let suite = load(&folder).unwrap();
     assert_eq!(ids(&suite.cases), ["x1", "x2", "y1"]);
-    assert_eq!(ids(&suite.select(&[], Some(2)).unwrap()), ["x1", "y1"]);
-    assert_eq!(ids(&suite.select(&["x*".into()], Some(5)).unwrap()), ["x1", "x2"]);
-    assert!(suite.select(&["x".into()], None).is_err());
-    let error = suite.select(&["x*".into(), "z*".into()], None).unwrap_err().to_string();
+    let select =
+        |only: &[String], limit| suite.select(&Filter { only: only.to_vec(), limit, ..Filter::default() });
+    assert_eq!(ids(&select(&[], Some(2)).unwrap()), ["x1", "y1"]);
+    assert_eq!(ids(&select(&["x*".into()], Some(5)).unwrap()), ["x1", "x2"]);
+    assert!(select(&["x".into()], None).is_err());
+    let error = select(&["x*".into(), "z*".into()], None).unwrap_err().to_string();
     assert!(error.starts_with("no case id matches --only z*;"), "{error}");
-    assert!(suite.select(&[], Some(0)).is_err());
+    assert!(select(&[], Some(0)).is_err());
 }
 
 #[test]

@@ -31,7 +31,7 @@ impl Tool {
 pub(super) fn read_tool(entry: &Field, catalogue: &Catalogue) -> Result<(String, Tool)> {
     if let Some(name) = entry.value.as_str() {
         let tool = catalogue.get(name).ok_or_else(|| {
-            entry.refuse("a tool of the catalogue (is --reference right?) or an inline definition")
+            entry.refuse("a tool of the catalogue (is --reference right?) or an inline definition, or have a file tools/NAME.tool.json beside or above the case")
         })?;
         return Ok((name.to_owned(), tool.clone()));
     }

@@ -13,6 +13,8 @@ pub fn differences(parts: &[Part]) -> Vec<String> {
         difference(parts, "passes", |part| json!(part.record().passes)),
         difference(parts, "suite fingerprint", |part| json!(part.ibb_local.suite.fingerprint)),
         difference(parts, "--only", |part| json!(part.ibb_local.selection.only)),
+        difference(parts, "--domain", |part| json!(part.ibb_local.selection.domains)),
+        difference(parts, "--axis", |part| json!(part.ibb_local.selection.axes)),
         difference(parts, "--limit", |part| json!(part.ibb_local.selection.limit)),
         difference(parts, "--verdict-only", |part| json!(part.ibb_local.verdict_only)),
     ];

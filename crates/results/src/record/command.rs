@@ -29,6 +29,8 @@ impl RunRecord {
                 flags.add("--candidate-label", &self.candidate_label);
                 flags.suite(&settings.suite);
                 flags.add("--only", &local.selection.only);
+                flags.add("--domain", &local.selection.domains);
+                flags.add("--axis", &local.selection.axes);
                 flags.add("--limit", local.selection.limit);
                 flags.add("--passes", [self.passes]);
                 flags.add("--seed", [generation.seed]);

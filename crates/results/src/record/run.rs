@@ -101,6 +101,9 @@ pub struct IbbLocalRecord {
 pub struct SuiteRecord {
     pub name: String,
     pub fingerprint: String,
+    /// A digest of the cases and the tools without the system prompt. Older runs have none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cases_fingerprint: Option<String>,
     /// The size of the whole suite.
     pub n_cases: usize,
     pub scope: Scope,
@@ -108,11 +111,18 @@ pub struct SuiteRecord {
     pub revision: Option<String>,
 }
 
-/// `--only` and `--limit`.
+/// The flags that chose the run's cases from its suite.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Selection {
     pub only: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub domains: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub axes: Vec<String>,
+    /// The id of the run in `--failed-in`. That run may change, so `only` lists the cases that it gave.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failed_in: Option<String>,
     pub limit: Option<usize>,
 }
 
@@ -157,6 +167,29 @@ impl RunRecord {
     /// What decides the scores, in a run of ours that has a judge.
     pub fn judge(&self) -> Option<&Identity> {
         self.ibb_local.as_ref()?.score.as_ref()
+    }
+
+    /// Whether one judge scored both runs, with one adapter, number format, prompt and set of settings.
+    pub fn has_judge_of(&self, other: &Self) -> bool {
+        match (&self.ibb_local, &other.ibb_local) {
+            (None, None) => {
+                self.judge_model == other.judge_model && self.judge_extra_body == other.judge_extra_body
+            }
+            (Some(own), Some(other)) => own.score == other.score,
+            _ => false,
+        }
+    }
+
+    /// Whether both runs chose from the same cases with the same tools. Their system prompts may differ.
+    pub fn has_suite_of(&self, other: &Self) -> bool {
+        let has_same_files = self.case_bank_hash == other.case_bank_hash;
+        let (Some(own), Some(other)) = (&self.ibb_local, &other.ibb_local) else { return has_same_files };
+        let tools = [own, other].map(|record| record.play.digests("tools_sha256"));
+        own.suite.fingerprint == other.suite.fingerprint
+            || match (&own.suite.cases_fingerprint, &other.suite.cases_fingerprint) {
+                (Some(own), Some(other)) => own == other,
+                _ => has_same_files && tools[0].is_some() && tools[0] == tools[1],
+            }
     }
 
     pub fn imported_from(&self) -> Option<&ImportedFrom> {

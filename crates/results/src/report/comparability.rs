@@ -25,26 +25,23 @@ struct NamedRuns<'a>(Vec<(&'a RunReport, &'a str)>);
 
 /// Whether one judge scored all the runs, with one adapter, number format, prompt and set of settings.
 pub(super) fn share_a_judge(runs: &[RunReport]) -> bool {
-    runs.windows(2).all(|pair| match [&pair[0].record, &pair[1].record] {
-        [first @ RunRecord { ibb_local: None, .. }, second @ RunRecord { ibb_local: None, .. }] => {
-            first.judge_model == second.judge_model && first.judge_extra_body == second.judge_extra_body
-        }
-        [first, second] => {
-            first.ibb_local.is_some() && second.ibb_local.is_some() && first.judge() == second.judge()
-        }
-    })
+    runs.windows(2).all(|pair| pair[0].record.has_judge_of(&pair[1].record))
 }
 
 /// Refuses runs of different suites, and returns a warning for each other difference between the runs.
 pub(super) fn check(runs: &[RunReport], names: &[String], allows_other_suites: bool) -> Result<Vec<String>> {
     let share_a_judge = share_a_judge(runs);
+    let share_a_suite =
+        runs.iter().all(|run| runs.iter().all(|other| run.record.has_suite_of(&other.record)));
     let runs = NamedRuns(runs.iter().zip(names.iter().map(String::as_str)).collect());
     // Our hashes are of the parsed content, and the reference's of the files' bytes.
-    let other_suites = runs.hash_difference(
-        "suite",
-        |record| Some(record.ibb_local.as_ref()?.suite.fingerprint.clone()),
-        |record| record.case_bank_hash.clone(),
-    );
+    let other_suites = runs
+        .hash_difference(
+            "suite",
+            |record| Some(record.ibb_local.as_ref()?.suite.fingerprint.clone()),
+            |record| record.case_bank_hash.clone(),
+        )
+        .filter(|_| !share_a_suite);
     ensure!(
         other_suites.is_none() || allows_other_suites,
         "these runs are of different suites, so equal case ids need not be equal cases; run them on one suite, \
@@ -59,7 +56,11 @@ pub(super) fn check(runs: &[RunReport], names: &[String], allows_other_suites: b
             "system prompt",
             |record| record.ibb_local.as_ref()?.play.digests("prompt_sha256"),
             |record| record.prompt_hash.clone(),
-        ),
+        )
+        .map(|difference| {
+            difference
+                + if share_a_suite { "; the cases are the same, so this tests the prompts too" } else { "" }
+        }),
         runs.difference("passes", |record| Some(json!(record.passes))),
         runs.difference("temperature", |record| Some(json!(record.temperature))),
         runs.difference("top_p", |record| Some(json!(record.top_p))),
@@ -139,12 +140,17 @@ impl<'a> NamedRuns<'a> {
         if self.0.iter().any(|(run, _)| run.summary.passes != first.summary.passes) {
             gaps.push("each pair is compared on the first passes, as many as both have".to_owned());
         }
-        for (RunReport { summary, .. }, name) in &self.0 {
+        for (RunReport { summary, record, .. }, name) in &self.0 {
             let (unscored, regraded) = (summary.unscored, summary.regraded());
             if unscored > 0 {
                 gaps.push(format!(
                     "{name}: {unscored} of {} trials are unscored, and count as not passed",
                     summary.single_shot.total
+                ));
+            }
+            if let Some(source) = record.ibb_local.as_ref().and_then(|own| own.selection.failed_in.as_ref()) {
+                gaps.push(format!(
+                    "{name} has only cases that failed in {source}, so against that run it can gain by chance and cannot lose"
                 ));
             }
             if regraded > 0 {

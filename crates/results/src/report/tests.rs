@@ -21,7 +21,7 @@ fn outline(scope: Scope, of: usize, fit: bool, edit: impl FnOnce(&mut RunRecord)
         RunRecord { passes: 1, case_ids: ('a'..='h').map(String::from).collect(), ..RunRecord::default() };
     let local = record.ibb_local_mut();
     let (name, fingerprint) = ("my-cases/case_bank".to_owned(), "0123456789abcdef".to_owned());
-    local.suite = SuiteRecord { name, fingerprint, n_cases: of, scope, revision: None };
+    local.suite = SuiteRecord { name, fingerprint, n_cases: of, scope, ..SuiteRecord::default() };
     local.score = Some(Identity::default().with(&json!({ "weights_sha256": ["0a"] })));
     local.judge_probes = Some(Fitness { fit, fingerprint: Some(String::new()), ..Fitness::default() });
     (local.self_judged, local.warnings.identical_passes) = (true, true);
