@@ -208,7 +208,7 @@ fn runs_that_differ_in_their_prompt_compare_and_those_of_edited_cases_do_not() {
         scratch.run(&format!("compare {first} edited")).exits(2).says("different suites");
     }
 
-    scratch.edit("results/resaved/REPORT.md", "llama", "alpaca");
+    scratch.edit("results/resaved/run.json", "llama", "alpaca");
     let listing = scratch.run("list --json").exits(0).json();
     let states = |group: usize| -> Value {
         let runs = listing["groups"][group]["runs"].as_array().unwrap().iter();
