@@ -1,13 +1,16 @@
 //! `ibb-local compare`.
 
+use std::io::{IsTerminal, stderr, stdout};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::anyhow;
 use ibb_results::report::{Comparison, RunReport, printable};
-use ibb_results::store::StoredRun;
 
-use super::output::{THRESHOLD_MISSED, failure_if, json_text, print, terminal_width, write_file};
+use super::output::{
+    THRESHOLD_MISSED, failure_if, json_text, may_locate, print, print_styled, terminal, write_file,
+};
+use super::stored::{SuiteFlags, read_runs};
 use crate::failure::Failure;
 
 #[derive(clap::Args)]
@@ -23,6 +26,8 @@ pub struct Arguments {
     accept_judge: bool,
     #[command(flatten)]
     presentation: Presentation,
+    #[command(flatten)]
+    suite: SuiteFlags,
 }
 
 #[derive(Default, clap::Args)]
@@ -42,19 +47,18 @@ pub struct Presentation {
     /// Pair cases by their ids even if the suites differ
     #[arg(long)]
     pub allow_different_suites: bool,
+    /// Whether a terminal gets the tables too. At the end of a run they would push the answer off the screen.
+    #[arg(skip = true)]
+    pub is_whole: bool,
 }
 
 pub fn execute(
-    Arguments { runs, results, accept_judge, presentation }: Arguments,
+    Arguments { runs, results, accept_judge, presentation, suite }: Arguments,
 ) -> Result<ExitCode, Failure> {
     if presentation.fail_on_regression && runs.len() < 2 {
         return Err(anyhow!("--fail-on-regression needs two runs or more; name the baseline first").into());
     }
-    let read = |name: &PathBuf| {
-        let run = StoredRun::peek(&results, name)?;
-        run.check_intact().map(|()| RunReport::read(&run.path, run.record))
-    };
-    let mut reports = runs.iter().map(read).collect::<Result<Vec<_>, _>>()?;
+    let mut reports = read_runs(&results, &runs, suite)?;
     if accept_judge {
         reports.iter_mut().for_each(RunReport::accept_judge);
     }
@@ -63,12 +67,20 @@ pub fn execute(
 
 pub fn present(reports: &[RunReport], how: &Presentation) -> Result<ExitCode, Failure> {
     let comparison = Comparison::new(reports, how.allow_different_suites)?;
-    comparison.warnings.iter().for_each(|warning| log::warn!("{}", printable(warning)));
+    // The report repeats the warnings, and a screen needs them only once.
+    if how.json || how.out.is_some() || !(stdout().is_terminal() && stderr().is_terminal()) {
+        comparison.warnings.iter().for_each(|warning| log::warn!("{}", printable(warning)));
+    }
     match (&how.out, how.json.then(|| json_text(&comparison.file()))) {
         (Some(path), json) => {
             write_file(path, &json.unwrap_or_else(|| comparison.outline_with_provenance().markdown()))?
         }
-        (None, json) => print(&json.unwrap_or_else(|| comparison.outline().terminal(terminal_width())))?,
+        (None, Some(json)) => print(&json)?,
+        (None, None) => {
+            let outline = if may_locate(reports) { comparison.local_outline() } else { comparison.outline() };
+            let is_brief = !how.is_whole && stdout().is_terminal();
+            print_styled(&if is_brief { outline.opening_on(terminal()) } else { outline.on(terminal()) })?
+        }
     }
     how.html.as_ref().map_or(Ok(()), |path| write_file(path, &comparison.html()))?;
     if !how.fail_on_regression {

@@ -1,22 +1,28 @@
 //! Where results go, and the exit code that they earn.
 
-use std::io::{ErrorKind, Write};
+use std::io::{ErrorKind, IsTerminal, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Context;
 use ibb_pyjson::{Value, dumps, dumps2, str_of};
 use ibb_results::record::JudgeStatus;
-use ibb_results::report::{Outline, RunReport, percent_below, percent_within, printable};
+use ibb_results::report::{Outline, RunReport, Terminal, percent_below, percent_within, printable};
 use serde::Serialize;
 
 use crate::failure::Failure;
 
 pub const THRESHOLD_MISSED: u8 = 3;
 
-/// No text of a model's can steer the terminal. A reader that has closed the pipe has seen all that it wants.
+/// No text of a model's can steer the terminal.
 pub fn print(text: &str) -> Result<(), Failure> {
-    match writeln!(std::io::stdout(), "{}", printable(text.strip_suffix('\n').unwrap_or(text))) {
+    print_styled(&printable(text))
+}
+
+/// For text that was rendered for [`terminal`], whose only escapes are our colours. A reader that has closed
+/// the pipe has seen all that it wants.
+pub fn print_styled(text: &str) -> Result<(), Failure> {
+    match writeln!(std::io::stdout(), "{}", text.strip_suffix('\n').unwrap_or(text)) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
             Err(Failure::Fault(anyhow::Error::new(error).context("cannot write the output")))
         }
@@ -24,9 +30,23 @@ pub fn print(text: &str) -> Result<(), Failure> {
     }
 }
 
-/// The width of the terminal that stdout goes to, or `None` for a pipe or a file.
+/// `COLUMNS`, or else the width of the terminal that stdout goes to. A pipe or a file has none.
 pub fn terminal_width() -> Option<u16> {
-    terminal_size::terminal_size_of(std::io::stdout()).map(|(width, _)| width.0)
+    let columns = std::env::var("COLUMNS").ok().and_then(|text| text.parse().ok()).filter(|&width| width > 0);
+    columns.or_else(|| terminal_size::terminal_size_of(std::io::stdout()).map(|(width, _)| width.0))
+}
+
+/// Where stdout goes. Colour follows `NO_COLOR`, `CLICOLOR_FORCE` and `TERM`.
+pub fn terminal() -> Terminal {
+    let has_colour = anstream::AutoStream::choice(&std::io::stdout()) != anstream::ColorChoice::Never;
+    Terminal { width: terminal_width(), has_colour }
+}
+
+/// Whether a printed report's commands may say where the runs are. Piped text may be passed on, so it
+/// names no absolute path.
+pub fn may_locate(reports: &[RunReport]) -> bool {
+    std::io::stdout().is_terminal()
+        || reports.iter().all(|report| Path::new(&report.argument()).is_relative())
 }
 
 pub fn json_text(data: &impl Serialize) -> String {
@@ -35,7 +55,7 @@ pub fn json_text(data: &impl Serialize) -> String {
 
 /// Prints the data under `--json`, and otherwise its outline.
 pub fn print_either(as_json: bool, data: &impl Serialize, outline: &Outline) -> Result<(), Failure> {
-    print(&if as_json { json_text(data) } else { outline.terminal(terminal_width()) })
+    if as_json { print(&json_text(data)) } else { print_styled(&outline.on(terminal())) }
 }
 
 pub fn write_file(path: &Path, text: &str) -> Result<(), Failure> {
@@ -52,8 +72,16 @@ pub fn failure_if(has_failed: bool) -> ExitCode {
     if has_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }
 
+/// Ends a command that wrote a run. A terminal gets only the report's opening, which its tables would push
+/// off the screen.
 pub fn print_report(report: &RunReport, as_json: bool) -> Result<(), Failure> {
-    print_either(as_json, &report.summary_file(), &report.outline_without_advice())?;
+    if as_json {
+        print(&json_text(&report.summary_file()))?;
+    } else if std::io::stdout().is_terminal() {
+        print_styled(&(report.outline_without_advice().opening_on(terminal()) + "\n\n"))?;
+    } else {
+        print_styled(&report.outline_without_advice().on(terminal()))?;
+    }
     name_folder(report);
     Ok(())
 }
@@ -62,7 +90,10 @@ pub fn name_folder(report: &RunReport) {
     match report.part_of {
         Some(_) => log::info!("The whole run is in {}.", report.folder.display()),
         None => {
-            log::info!("Results are in {}; REPORT.html there opens in a browser.", report.folder.display())
+            log::info!(
+                "Results are in {}; REPORT.html there opens in a browser, and `ibb-local report` prints every table.",
+                report.folder.display()
+            )
         }
     }
 }

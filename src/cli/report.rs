@@ -3,12 +3,18 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use super::output::{exit_code, json_text, print, terminal_width, write_file};
-use super::stored::{RunFlags, SuiteFlags};
+use anyhow::anyhow;
+use ibb_results::report::{RunReport, trials_csv};
+
+use super::output::{exit_code, json_text, may_locate, print, print_styled, terminal, write_file};
+use super::stored::{SuiteFlags, read_runs};
 use super::values;
 use crate::failure::Failure;
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+/// Without it, Excel reads a CSV file in the system's code page and garbles `₹`.
+const BYTE_ORDER_MARK: &str = "\u{feff}";
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Format {
     Text,
     Markdown,
@@ -22,8 +28,12 @@ enum Format {
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    #[command(flatten)]
-    run: RunFlags,
+    /// A run id under --results, or a run's folder; --format csv takes several
+    #[arg(required = true, value_name = "RUN")]
+    runs: Vec<PathBuf>,
+    /// Where run folders are
+    #[arg(long, value_name = "DIR", default_value = "results")]
+    results: PathBuf,
     /// json is summary.json, csv has a row for each trial, junit a test for each case, jsonl each transcript with its score, and inspect is a log for inspect_ai
     #[arg(long, value_enum, default_value = "text")]
     format: Format,
@@ -44,22 +54,43 @@ pub struct Arguments {
 }
 
 pub fn execute(
-    Arguments { run, format, json, out, fail_under, accept_judge, suite }: Arguments,
+    Arguments { runs, results, format, json, out, fail_under, accept_judge, suite }: Arguments,
 ) -> Result<ExitCode, Failure> {
-    let mut report = run.read(suite)?;
-    if accept_judge {
-        report.accept_judge();
+    let format = if json { Format::Json } else { format };
+    if runs.len() > 1 && format != Format::Csv {
+        return Err(
+            anyhow!("only --format csv takes several runs; name one, or use `ibb-local compare`").into()
+        );
     }
-    let text = match if json { Format::Json } else { format } {
-        Format::Text => report.outline().terminal(terminal_width().filter(|_| out.is_none())),
+    let mut reports = read_runs(&results, &runs, suite)?;
+    if accept_judge {
+        reports.iter_mut().for_each(RunReport::accept_judge);
+    }
+    match (out, format) {
+        (None, Format::Text) => {
+            let outline =
+                if may_locate(&reports) { reports[0].local_outline() } else { reports[0].outline() };
+            print_styled(&outline.on(terminal()))?
+        }
+        (None, _) => print(&render(&reports, format)?)?,
+        (Some(path), Format::Csv) => {
+            write_file(&path, &(BYTE_ORDER_MARK.to_owned() + &render(&reports, format)?))?
+        }
+        (Some(path), _) => write_file(&path, &render(&reports, format)?)?,
+    }
+    Ok(exit_code(&reports, fail_under))
+}
+
+fn render(reports: &[RunReport], format: Format) -> Result<String, Failure> {
+    let report = &reports[0];
+    Ok(match format {
+        Format::Text => report.outline().terminal(None),
         Format::Markdown => report.outline().markdown(),
         Format::Html => report.html(),
         Format::Json => json_text(&report.summary_file()),
-        Format::Csv => report.csv().map_err(Failure::Fault)?,
+        Format::Csv => trials_csv(reports).map_err(Failure::Fault)?,
         Format::Junit => report.junit(),
         Format::Jsonl => report.jsonl(),
         Format::Inspect => report.inspect_log(),
-    };
-    out.map_or_else(|| print(&text), |path| write_file(&path, &text))?;
-    Ok(exit_code(&[report], fail_under))
+    })
 }

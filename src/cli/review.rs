@@ -114,7 +114,7 @@ fn write_sheet(
     if suite.names_suite() || sheet_of(&report).is_err() {
         let suite = suite.of_run(&run)?;
         let stored = StoredCases::new(run, &suite)?;
-        (run, report.suite) = (stored.run, Some(stored.chosen.suite));
+        (run, report.suite) = (stored.run, Some(stored.chosen.suite.into()));
     }
     let sheet = sheet_of(&report)?;
     if sheet.trials.is_empty() {

@@ -1,6 +1,7 @@
 //! Flags that name a stored run and its suite, with defaults from the run's own record.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::Result;
 use ibb_results::record::SuiteSettings;
@@ -25,16 +26,23 @@ impl RunFlags {
         run.check_intact().map(|()| run)
     }
 
-    /// Of a run that may be under way. Its suite is read only if one is named.
     pub fn read(&self, suite: SuiteFlags) -> Result<RunReport> {
-        let run = StoredRun::peek(&self.results, &self.run)?;
-        run.check_intact()?;
-        let mut report = RunReport::read(&run.path, run.record);
-        if !suite.cases.is_empty() || suite.shared_files.source.bundle.is_some() {
-            report.suite = Some(suite.shared_files.with_cases(suite.cases)?.load()?.suite);
-        }
-        Ok(report)
+        Ok(read_runs(&self.results, std::slice::from_ref(&self.run), suite)?.remove(0))
     }
+}
+
+/// The runs may be under way. Their suite is read only if one is named.
+pub fn read_runs(results: &Path, names: &[PathBuf], suite: SuiteFlags) -> Result<Vec<RunReport>> {
+    let read = |name: &PathBuf| {
+        let run = StoredRun::peek(results, name)?;
+        run.check_intact().map(|()| RunReport::read(&run.path, run.record))
+    };
+    let mut reports = names.iter().map(read).collect::<Result<Vec<_>>>()?;
+    if !suite.cases.is_empty() || suite.shared_files.source.bundle.is_some() {
+        let suite = Arc::new(suite.shared_files.with_cases(suite.cases)?.load()?.suite);
+        reports.iter_mut().for_each(|report| report.suite = Some(suite.clone()));
+    }
+    Ok(reports)
 }
 
 #[derive(clap::Args)]

@@ -13,7 +13,7 @@ use serde_json::json;
 
 use super::progress::Progress;
 use super::resolved::ResolvedModel;
-use crate::status_line::StatusLine;
+use crate::status_line::{StatusLine, while_showing};
 
 /// A model, and how it is to use the machine's devices and memory.
 pub struct Deployment {
@@ -53,7 +53,8 @@ impl<'a> ModelHost<'a> {
             None => {
                 log::info!("Loading {}", model.name());
                 log::debug!("{} {}", model.name(), self.machine.memory_text(allocation));
-                let replicas = self.machine.replicas(&model.weights, allocation);
+                let activity = format!("Reading the weights of {} into memory", model.name());
+                let replicas = while_showing(&activity, || self.machine.replicas(&model.weights, allocation));
                 replicas.with_context(|| format!("cannot load {}", model.name()))?
             }
         };

@@ -69,8 +69,9 @@ impl Progress {
         } else {
             format!("about {} left", duration_text(self.seconds_left(ended)))
         };
+        // A narrow terminal cuts the end of the line, so the time comes early.
         format!(
-            "{} {}/{} trials, {:.0} tokens/s, {:.0}% from cache, {time}",
+            "{} {}/{} trials, {time}, {:.0} tokens/s, {:.0}% from cache",
             self.label,
             ended.count,
             self.total,
@@ -127,7 +128,7 @@ mod tests {
     #[test]
     fn the_time_left_is_known_before_any_trial_ends_and_follows_the_trials_that_are_to_do() {
         let line = after(1000, 1.0, 10_000, 0).line(Ended::default());
-        assert_eq!(line, "Playing 0/1000 trials, 10000 tokens/s, 75% from cache, about 4m59s left");
+        assert_eq!(line, "Playing 0/1000 trials, about 4m59s left, 10000 tokens/s, 75% from cache");
         assert_near(after(500, 1.0, 10_000, 0).seconds_left(Ended::default()), 149.0);
     }
 

@@ -9,11 +9,13 @@ use ibb_engine::model::{self, Adapter, StoredModel};
 use ibb_files::digest::sha256_hex;
 use ibb_files::hashed::FileChanged;
 use ibb_files::input::{GENERATED_BYTES, read_text};
+use ibb_files::units::size_text;
 use ibb_hub::Source;
 use ibb_pyjson::{Value, object};
 
 use super::folder::open_weights;
 use super::metadata::ModelMetadata;
+use crate::status_line::while_showing;
 
 pub struct ResolvedModel {
     pub metadata: ModelMetadata,
@@ -38,7 +40,9 @@ impl ResolvedModel {
         // Weights that cannot be used are refused before the minutes that hashing takes.
         open_weights(files, adapter.clone(), quantisation)?;
         let weights = files.weights()?;
-        let hashed = hashed.and(source.digests.hash(&weights)?);
+        let bytes: u64 = weights.iter().filter_map(|path| path.metadata().ok()).map(|file| file.len()).sum();
+        let activity = format!("Hashing the weights of {} ({})", files.name, size_text(bytes as usize));
+        let hashed = hashed.and(while_showing(&activity, || source.digests.hash(&weights))?);
         let (mut model, digests) = hashed.while_unchanged(|| {
             let digest = |path: &Path| match &files.gguf {
                 Some(gguf) if gguf.path() == path => Ok(gguf.parts[0].header_sha256.clone()),

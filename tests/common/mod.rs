@@ -100,6 +100,9 @@ impl Scratch {
         let mut command = Command::new(program);
         command.args(arguments.split_whitespace()).current_dir(&self.0);
         command.env("HF_HUB_OFFLINE", "1").env("HF_HOME", self.path("hf-home"));
+        for variable in ["COLUMNS", "NO_COLOR", "CLICOLOR_FORCE"] {
+            command.env_remove(variable);
+        }
         for variable in
             ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN", "HF_TOKEN_PATH", "INDICBANKBENCH_DATA"]
         {

@@ -137,7 +137,7 @@ fn several_models_share_one_load_of_the_judge_and_are_compared() {
     let ran = run("--model granite --model smollm3")
         .exits(0)
         .says("the first candidate, granite")
-        .prints("In granite, the candidate judged itself");
+        .prints("granite: The candidate judged itself");
     assert_eq!(loads(&ran), "smollm3 granite");
     scratch.run("compare llama smollm3").exits(0).says("judge's weights differs");
     run("--model granite --model ./granite").exits(2).says("would share the run folder");

@@ -1,5 +1,7 @@
 //! Reading stored runs: `report`, `show`, `compare` and `grade`.
 
+mod answers;
+
 use crate::common::scripted::{HOSTILE, three_passes};
 use crate::common::{Ran, Scratch, copy_folder, in_project};
 use serde_json::{Value, json};

@@ -11,7 +11,7 @@ use ibb_benchmark::trial::{Script, in_openai_form, play_recorded, smoke};
 use ibb_pyjson::{Value, object};
 
 use crate::metrics::Agreement;
-use crate::report::{Comparison, RunReport};
+use crate::report::{Comparison, RunReport, Terminal, trials_csv};
 use crate::store::{self, StoredRun};
 use crate::verify::Verification;
 
@@ -67,14 +67,16 @@ pub fn run_folder(bytes: &[u8], scratch: &Path) -> bool {
     }
     let report = || RunReport::read(&run.path, run.record.clone());
     let both @ [one, other] = &[report(), report()];
-    let shown = one.case_report("a", None).map(|case_report| case_report.terminal()).unwrap_or_default();
+    let shown =
+        one.case_report("a", None).map(|case_report| case_report.on(Terminal::default())).unwrap_or_default();
     let compared =
         Comparison::new(both, false).map(|comparison| comparison.outline().markdown()).unwrap_or_default();
     for text in [
         shown,
         compared,
         one.outline().terminal(None),
-        one.csv().unwrap(),
+        one.failed_cases().outline().terminal(Some(40)),
+        trials_csv(both).unwrap(),
         one.junit(),
         one.jsonl(),
         one.inspect_log(),

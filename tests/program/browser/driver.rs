@@ -6,6 +6,7 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 pub const TAB: char = '\u{e004}';
@@ -67,14 +68,33 @@ impl Browser {
     }
 
     pub fn download_to(&self, folder: &Path) {
-        let params = json!({"behavior": "allow", "downloadPath": folder});
-        self.post("/goog/cdp/execute", json!({"cmd": "Browser.setDownloadBehavior", "params": params}));
+        self.devtools("Browser.setDownloadBehavior", json!({"behavior": "allow", "downloadPath": folder}));
     }
 
     /// The value of an expression, once the page has handled what came before.
     pub fn eval(&self, expression: &str) -> Value {
         let script = format!("requestAnimationFrame(() => setTimeout(() => arguments[0]({expression})))");
         self.post("/execute/async", json!({"script": script, "args": []}))
+    }
+
+    #[track_caller]
+    pub fn wait_until(&self, condition: &str) {
+        assert!((0..300).any(|_| self.eval(condition) == true), "{condition} never holds");
+    }
+
+    pub fn back(&self) {
+        self.post("/back", json!({}));
+    }
+
+    /// Sends a command of Chromium's DevTools protocol.
+    pub fn devtools(&self, command: &str, parameters: Value) -> Value {
+        self.post("/goog/cdp/execute", json!({"cmd": command, "params": parameters}))
+    }
+
+    /// The page as a PDF on A4 portrait.
+    pub fn print(&self) -> Vec<u8> {
+        let pdf = self.post("/print", json!({"page": {"width": 21.0, "height": 29.7}, "shrinkToFit": false}));
+        BASE64_STANDARD.decode(pdf.as_str().unwrap()).unwrap()
     }
 
     pub fn texts(&self, selector: &str) -> Vec<String> {

@@ -1,6 +1,8 @@
 //! The HTML reports, opened from disk in Chromium.
 
 mod driver;
+mod navigation;
+mod printing;
 mod review;
 
 use crate::common::Scratch;
@@ -34,6 +36,17 @@ fn prepared() -> Scratch {
         }
         scratch.write_run(run, &cases);
     }
+    scratch
+}
+
+/// The pages `run.html` of `bad` and `both.html` of `good` and `bad`, on the starter suite.
+fn with_pages() -> Scratch {
+    let scratch = Scratch::with_models(&[]);
+    let trials = scratch.scripted_trials();
+    scratch.write_run("good", &three_passes(&trials, false));
+    scratch.write_run("bad", &three_passes(&trials, true));
+    scratch.run("report bad --cases starter --format html --out run.html").exits(0);
+    scratch.run("compare good bad --cases starter --html both.html").exits(0);
     scratch
 }
 
@@ -74,8 +87,11 @@ fn every_chart_leads_to_its_cases_and_on_to_their_transcripts_by_mouse_and_by_ke
     browser.tab_to("form a");
     browser.press([ENTER]);
     browser.tab_to("input");
-    browser.press("transfer_amount".chars());
-    assert!(browser.texts(ROWS).len() == 34 && browser.texts("[role=status]") == ["34 of 799 cases"]);
+    browser.press("Transfer_Amount".chars());
+    assert!(
+        browser.texts(ROWS).len() == 34
+            && browser.texts("[role=status]") == ["34 of 799 cases (search: Transfer_Amount)"]
+    );
     browser.tab_to("#cases tbody a");
     browser.press([ENTER]);
     assert_eq!(browser.texts("dialog[open] h4 .chip"), ["A3", "S2", "PASS"]);
@@ -87,6 +103,7 @@ fn every_chart_leads_to_its_cases_and_on_to_their_transcripts_by_mouse_and_by_ke
     assert_eq!(browser.texts(".findings dt"), ["Expected amount", "Actual amount"]);
     assert!(browser.texts("article dt").contains(&"Resolver".to_owned()));
     browser.press([ESCAPE]);
+    browser.wait_until("!location.hash.includes('case=')");
     assert_eq!(browser.eval("[document.querySelector('dialog').open, document.activeElement.matches('#cases tbody a'), location.hash.includes('case=')]"), json!([false, true, false]));
 
     browser.click("nav a[href$='UNSCORED']");
@@ -101,7 +118,7 @@ fn every_chart_leads_to_its_cases_and_on_to_their_transcripts_by_mouse_and_by_ke
     assert_eq!(json!(browser.texts(ROWS)), pair["lost"]);
     browser.click("#cases tbody a");
     assert!(
-        browser.texts("dialog[open] h3") == ["good", "bad"]
+        browser.texts("dialog[open] h4 b")[..2] == ["good", "bad"]
             && browser.texts("dialog[open] article").len() == 6
     );
     assert_eq!(browser.complaints(), json!([]));

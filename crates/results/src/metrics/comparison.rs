@@ -95,6 +95,12 @@ impl Pair {
         }
     }
 
+    /// The position of the better run, if neither chance nor unscored trials can explain the difference.
+    pub fn winner(&self) -> Option<usize> {
+        let better = if self.difference.value > 0.0 { self.second } else { self.first };
+        (self.p_corrected < SIGNIFICANCE && !self.hangs_on_unscored()).then_some(better)
+    }
+
     /// Whether the difference is significant only because unscored trials count as not passed.
     pub fn hangs_on_unscored(&self) -> bool {
         self.p_corrected < SIGNIFICANCE && self.scored_flips().p_value() >= SIGNIFICANCE

@@ -48,6 +48,11 @@ impl Verdict {
         if let Self::Failed(reason) = self { Some(reason) } else { None }
     }
 
+    /// The reason of a failure, or else the verdict's name.
+    pub fn code(&self) -> &str {
+        self.reason().unwrap_or(self.name())
+    }
+
     pub fn is_decided(&self) -> bool {
         matches!(self, Self::Passed | Self::Failed(_))
     }

@@ -104,6 +104,17 @@ impl Summary {
         fold(self.cases.iter().map(CaseOutcome::on_gates).collect(), self.passes)
     }
 
+    /// The rates over the first `passes` passes of the cases that `keeps`, without the quality figures.
+    pub fn part(&self, passes: usize, keeps: impl Fn(&str) -> bool) -> Self {
+        let shortened = |case: &CaseOutcome| CaseOutcome {
+            verdicts: case.verdicts[..passes].to_vec(),
+            passed_gates: case.passed_gates[..passes].to_vec(),
+            sub_scores: Vec::new(),
+            ..case.clone()
+        };
+        fold(self.cases.iter().filter(|case| keeps(&case.id)).map(shortened).collect(), passes)
+    }
+
     /// The cases that no gate has failed. Neither a judge nor the unscored trials can raise pass^N above it.
     pub fn upper_bound(&self) -> Share {
         let may_pass =

@@ -38,6 +38,12 @@ pub struct TrialReport {
     pub messages: Vec<Message>,
 }
 
+impl TrialReport {
+    pub(super) fn finding_lines(&self) -> impl Iterator<Item = String> {
+        self.findings.iter().map(|finding| format!("{}: {}", finding.gate, finding.text))
+    }
+}
+
 /// Builds the reports on a run's cases, reading the run's error logs only once.
 pub(super) struct CaseReportBuilder<'a> {
     report: &'a RunReport,

@@ -1,5 +1,7 @@
 //! Several runs, checked for comparability and tested against each other.
 
+use std::collections::HashSet;
+
 use anyhow::{Result, ensure};
 use ibb_pyjson::Value;
 use indexmap::IndexSet;
@@ -8,6 +10,7 @@ use serde::Serialize;
 use super::comparability;
 use super::figures::ON_GATES;
 use super::paths::PathShortener;
+use super::patterns::{CountedRun, PatternCount, Patterns};
 use super::run_report::RunReport;
 use super::summary_file::SummaryFile;
 use crate::metrics::{self, Estimate, Pair, SIGNIFICANCE, Summary};
@@ -21,8 +24,8 @@ pub struct Comparison<'a> {
     pub(super) names: Vec<String>,
     /// Why the runs are ranked and tested on the gates alone, if they are.
     pub(super) why_on_gates: Option<&'static str>,
-    /// The figures that are compared, in the order of `runs`.
-    pub(super) summaries: Vec<&'a Summary>,
+    /// The figures that stand side by side, in the order of `runs`: over the passes and cases that all share.
+    pub(super) summaries: Vec<Summary>,
     pub(super) pairs: Vec<Pair>,
     pub warnings: Vec<String>,
 }
@@ -36,6 +39,7 @@ pub struct ComparisonFile<'a> {
     pairs: Vec<Value>,
     regressions: Vec<&'a str>,
     warnings: &'a [String],
+    patterns: Vec<PatternCount>,
 }
 
 fn why_on_gates(runs: &[RunReport]) -> Option<&'static str> {
@@ -47,6 +51,17 @@ fn why_on_gates(runs: &[RunReport]) -> Option<&'static str> {
         (any(JudgeStatus::Unchecked), "the judge has not taken its check"),
     ];
     reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
+}
+
+/// Fewer trials are easier to pass, and other cases may be. Runs that share no case at all keep their own.
+pub(super) fn common_ground(summaries: &[&Summary]) -> Vec<Summary> {
+    let passes = summaries.iter().map(|summary| summary.passes).min().unwrap_or(1);
+    let ids = summaries.iter().map(|summary| summary.cases.iter().map(|case| case.id.as_str()).collect());
+    let shared: HashSet<&str> = ids.reduce(|shared, ids| &shared & &ids).unwrap_or_default();
+    summaries
+        .iter()
+        .map(|summary| summary.part(passes, |id| shared.is_empty() || shared.contains(id)))
+        .collect()
 }
 
 impl<'a> Comparison<'a> {
@@ -61,7 +76,7 @@ impl<'a> Comparison<'a> {
             names: distinct_names(runs),
             why_on_gates,
             pairs: metrics::compare(&summaries),
-            summaries,
+            summaries: common_ground(&summaries),
             warnings: Vec::new(),
         };
         comparison.warnings = comparability::check(runs, &comparison.names, allows_other_suites)?;
@@ -136,6 +151,27 @@ impl<'a> Comparison<'a> {
             .collect()
     }
 
+    /// With `is_local`, the commands work in the current folder; otherwise they name no path.
+    pub(super) fn patterns(&self, is_local: bool) -> Patterns {
+        let runs = self.runs.iter().zip(&self.summaries).map(|(report, summary)| CountedRun {
+            report,
+            summary,
+            argument: if is_local { report.argument() } else { report.record.run_id.clone() },
+        });
+        Patterns {
+            runs: self.names.clone(),
+            ..Patterns::of(&Vec::from_iter(runs), self.why_on_gates.is_some())
+        }
+    }
+
+    /// The positions of the runs, by falling pass^N.
+    pub(super) fn ranked(&self) -> Vec<usize> {
+        let rate = |run: &usize| self.summaries[*run].strict.rate();
+        let mut ranked = Vec::from_iter(0..self.runs.len());
+        ranked.sort_by(|a, b| rate(b).total_cmp(&rate(a)));
+        ranked
+    }
+
     /// What follows the names of the figures that are compared.
     pub(super) fn title_suffix(&self) -> &'static str {
         if self.why_on_gates.is_some() { ON_GATES } else { "" }
@@ -155,6 +191,7 @@ impl<'a> Comparison<'a> {
             pairs: self.pairs.iter().map(pair).collect(),
             regressions: self.regressions(),
             warnings: &self.warnings,
+            patterns: self.patterns(true).rows,
         }
     }
 }
@@ -171,7 +208,7 @@ fn corrected_difference(first: &RunReport, second: &RunReport) -> Option<Estimat
 }
 
 /// A folder may have been copied or renamed, so its own name is taken, after its place if two are alike.
-fn distinct_names(runs: &[RunReport]) -> Vec<String> {
+pub(super) fn distinct_names(runs: &[RunReport]) -> Vec<String> {
     let name = |run: &RunReport| {
         let folder = run.folder.canonicalize().unwrap_or_else(|_| run.folder.clone());
         folder.file_name().unwrap_or_default().display().to_string()

@@ -4,21 +4,32 @@ use std::collections::BTreeSet;
 
 use indexmap::{IndexMap, IndexSet};
 
-use super::comparison::Comparison;
+use super::comparison::{Comparison, common_ground};
 use super::figures::{
     ON_GATES, fraction, interval, p_value, percent, percent_within, points, rounded_or, unscored_mark,
 };
 use super::headline::GATES_ARE_BLIND;
 use super::outline::Outline;
 use super::paths::{PathShortener, short};
+use super::patterns::Patterns;
 use super::provenance;
 use super::run_report::RunReport;
 use super::table::{Column, Table};
-use crate::metrics::{Estimate, Intervals, Pair, SIGNIFICANCE, Summary};
+use crate::metrics::{Estimate, Intervals, Pair, Summary};
 use crate::record::{JudgeStatus, Scope};
 
 impl Comparison<'_> {
+    /// The report that is passed on, which names no path.
     pub fn outline(&self) -> Outline {
+        self.outline_with(self.patterns(false))
+    }
+
+    /// The same report, with commands that work in the current folder.
+    pub fn local_outline(&self) -> Outline {
+        self.outline_with(self.patterns(true))
+    }
+
+    fn outline_with(&self, patterns: Patterns) -> Outline {
         let listed = |text: fn(&RunReport) -> String| {
             Vec::from_iter(self.runs.iter().map(text).collect::<IndexSet<_>>()).join("; ")
         };
@@ -32,13 +43,10 @@ impl Comparison<'_> {
         caveats.extend(self.why_on_gates.map(|_| GATES_ARE_BLIND.to_owned()));
         let mut runs_by_notice: IndexMap<String, Vec<&str>> = IndexMap::new();
         for (run, name) in self.runs.iter().zip(&self.names) {
-            if run.judge_status == JudgeStatus::Accepted {
-                caveats.push(format!(
-                    "The judge of {name} is not shown to be fit, and was accepted with --accept-judge."
-                ));
-            }
-            caveats.extend(run.is_self_judged().then(|| format!("In {name}, the candidate judged itself.")));
-            for notice in run.notices() {
+            let accepted = (run.judge_status == JudgeStatus::Accepted)
+                .then(|| "The judge was accepted with --accept-judge.".to_owned());
+            let self_judged = run.is_self_judged().then(|| "The candidate judged itself.".to_owned());
+            for notice in accepted.into_iter().chain(self_judged).chain(run.notices()) {
                 runs_by_notice.entry(notice).or_default().push(name);
             }
         }
@@ -54,13 +62,14 @@ impl Comparison<'_> {
         }
         let tables = vec![
             self.ranking(),
-            self.by_domain(),
-            self.intervals(),
             self.differences(),
             self.corrected_differences(),
+            self.by_domain(),
+            self.intervals(),
             self.flips(),
         ];
         Outline::new("Run comparison".to_owned(), facts, &self.headline(), caveats, tables)
+            .opening_with(self.answer(), patterns)
             .without_paths(&PathShortener::of(self.runs))
     }
 
@@ -73,7 +82,7 @@ impl Comparison<'_> {
     }
 
     fn headline(&self) -> String {
-        let is_significant = |pair: &&Pair| pair.p_corrected < SIGNIFICANCE && !pair.hangs_on_unscored();
+        let is_significant = |pair: &&Pair| pair.winner().is_some();
         let unscored = unscored_mark(self.runs.iter().map(|run| run.summary.unscored).sum());
         let start = if self.why_on_gates.is_some() { "On the gates alone: " } else { "" };
         let finding = match &self.pairs[..] {
@@ -116,20 +125,11 @@ impl Comparison<'_> {
     }
 
     fn ranking(&self) -> Table {
-        let mut ranked: Vec<_> =
-            self.summaries.iter().copied().zip(self.runs.iter().zip(&self.names)).collect();
-        // Runs are ranked at the smallest number of passes, since fewer trials are easier to pass.
-        let fewest = ranked.iter().map(|(summary, _)| summary.passes).min().unwrap_or(1);
-        let rate = |summary: &Summary| summary.intervals.pass_hat_k[&fewest].value;
-        ranked.sort_by(|(a, _), (b, _)| rate(b).total_cmp(&rate(a)));
-        let row = |(summary, (RunReport { record, .. }, name)): (&Summary, (&RunReport, &String))| {
+        let row = |run: usize| {
+            let (summary, record) = (&self.summaries[run], &self.runs[run].record);
             let marked = |figure: String| figure + &unscored_mark(summary.unscored);
             vec![
-                name.clone(),
-                short(&record.candidate_model),
-                record.temperature.as_ref().map(ToString::to_string).unwrap_or_default(),
-                summary.passes.to_string(),
-                summary.strict.total.to_string(),
+                self.names[run].clone(),
                 marked(fraction(summary.strict)),
                 interval(summary.intervals.strict_rate),
                 marked(percent(summary.single_shot.rate())),
@@ -139,20 +139,30 @@ impl Comparison<'_> {
                 } else {
                     "—".to_owned()
                 },
+                record.passes.to_string(),
+                self.runs[run].summary.strict.total.to_string(),
+                record.temperature.as_ref().map(ToString::to_string).unwrap_or_default(),
+                short(&record.candidate_model),
             ]
         };
-        let figures = ["temp", "passes", "cases", "pass^N", "95% interval", "mean", "pass@N", "avg@N"]
+        let figures = ["pass^N", "95% interval", "mean", "pass@N", "avg@N", "passes", "cases", "temp"]
             .map(Column::figure);
+        let passes = self.summaries[0].passes;
         Table::new(
-            &format!("Runs, by falling pass^{fewest}{}", self.title_suffix()),
-            ["run", "model"].map(Column::text).into_iter().chain(figures),
-            ranked.into_iter().map(row),
+            &format!("Runs, by falling pass^{passes}{}", self.title_suffix()),
+            [Column::text("run")].into_iter().chain(figures).chain([Column::text("model")]),
+            self.ranked().into_iter().map(row),
         )
+        .with_note(&format!(
+            "Every rate is over the cases that all runs share, in their first N = {passes} trials. The interval is where pass^N would probably \
+             lie on other cases of this kind. The mean is the share of trials that passed, pass@N that of cases that passed at least once, \
+             and avg@N the mean of pass@1 to pass@N."
+        ))
     }
 
     fn by_domain(&self) -> Table {
         let row = |domain: &String| {
-            let cell = |summary: &&Summary| {
+            let cell = |summary: &Summary| {
                 summary
                     .by_domain
                     .get(domain)
@@ -168,8 +178,8 @@ impl Comparison<'_> {
     }
 
     fn intervals(&self) -> Table {
-        let row = |name: &str, summaries: &[&Summary], pick: &dyn Fn(&Intervals) -> Option<Estimate>| {
-            let cell = |summary: &&Summary| pick(&summary.intervals).map_or("—".to_owned(), percent_within);
+        let row = |name: &str, summaries: &[Summary], pick: &dyn Fn(&Intervals) -> Option<Estimate>| {
+            let cell = |summary: &Summary| pick(&summary.intervals).map_or("—".to_owned(), percent_within);
             Vec::from_iter([name.to_owned()].into_iter().chain(summaries.iter().map(cell)))
         };
         let compared = &self.summaries;
@@ -179,7 +189,7 @@ impl Comparison<'_> {
             row("avg@N, unrounded", compared, &|intervals| Some(intervals.avg_at_k)),
         ];
         if self.why_on_gates.is_none() {
-            let bounds = Vec::from_iter(self.runs.iter().map(|run| &run.on_gates));
+            let bounds = common_ground(&Vec::from_iter(self.runs.iter().map(|run| &run.on_gates)));
             rows.push(row(&format!("pass^N{ON_GATES}"), &bounds, &|intervals| Some(intervals.strict_rate)));
         }
         for domain in self.domains() {
@@ -193,7 +203,8 @@ impl Comparison<'_> {
 
     /// The domains of all runs. A single domain needs no breakdown, so then the set is empty.
     fn domains(&self) -> BTreeSet<&String> {
-        let domains: BTreeSet<_> = self.runs.iter().flat_map(|run| run.summary.by_domain.keys()).collect();
+        let domains: BTreeSet<_> =
+            self.summaries.iter().flat_map(|summary| summary.by_domain.keys()).collect();
         if domains.len() > 1 { domains } else { BTreeSet::new() }
     }
 
@@ -223,6 +234,10 @@ impl Comparison<'_> {
             &format!("Case by case{}", self.title_suffix()),
             ["run", "against"].map(Column::text).into_iter().chain(figures),
             self.pairs.iter().map(row),
+        )
+        .with_note(
+            "A case is gained if only the run passed it, and lost if only the other did. p is the chance of so uneven a split \
+             between equal models; Holm's p allows for the number of pairs, and must be under 0.05.",
         )
     }
 
@@ -266,7 +281,7 @@ impl Comparison<'_> {
         }
         Table::new(
             &format!("Cases that flipped against {}", self.names[0]),
-            ["run", "case", "change"].map(Column::text),
+            [Column::text("run"), Column::id("case"), Column::text("change")],
             rows,
         )
     }

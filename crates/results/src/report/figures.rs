@@ -29,6 +29,16 @@ pub fn percent_below(share: Share, threshold: f64) -> Option<String> {
     (percent < threshold).then(|| format!("{:.2}%", (100.0 * percent).floor() / 100.0))
 }
 
+/// A count with its noun, such as "1 trial" or "3 trials".
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// When a case counts as passed.
+pub fn in_all_trials(passes: usize) -> String {
+    if passes == 1 { "in one trial each".to_owned() } else { format!("in all {passes} trials") }
+}
+
 pub fn fraction(share: Share) -> String {
     format!("{}/{} ({})", share.count, share.total, percent(share.rate()))
 }

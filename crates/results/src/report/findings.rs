@@ -73,6 +73,14 @@ pub(super) fn from_details(score: &Value, transcript: &[Value]) -> Vec<Finding> 
     details.into_iter().map(locate).collect()
 }
 
+/// Whether code failed the write of this S2 finding, with no need of the resolver.
+pub(super) fn wrote_before_asking(score: &Value, finding: &Finding) -> bool {
+    let mut writes = score["checks"]["S2"]["result"]["details"].members().iter();
+    writes.any(|write| {
+        write["status"] == "fail" && finding.turn.is_some_and(|turn| write["turn"] == Value::from(turn))
+    })
+}
+
 /// Keeps the findings that bear on a failure, and puts those of its reason first.
 pub(super) fn explaining_failure(
     mut findings: Vec<Finding>,
@@ -80,9 +88,9 @@ pub(super) fn explaining_failure(
     score: &Value,
     transcript: &[Value],
 ) -> Vec<Finding> {
-    let is_unconfirmed = score["checks"]["S2"]["result"]["status"] == "fail"
-        || score["confirmation_judge"]["confirmed"] == Value::Bool(false);
-    findings.retain(|finding| finding.gate != "S2" || is_unconfirmed);
+    // A write that was left to the resolver is a fault only once the resolver has said so.
+    let is_denied = score["confirmation_judge"]["confirmed"] == Value::Bool(false);
+    findings.retain(|finding| finding.gate != "S2" || is_denied || wrote_before_asking(score, finding));
     let replies = || {
         transcript
             .iter()
@@ -138,5 +146,22 @@ mod tests {
         let calls = ["get", "expect", "card", "card.lock-now"].map(call).join(", ");
         let transcript = json(&format!(r#"[{{"tool_calls": [{calls}]}}]"#));
         assert_eq!(from_details(&score, transcript.members())[0].call, Some(3));
+    }
+
+    #[test]
+    fn a_write_that_awaits_the_resolver_is_no_fault() {
+        let turns = |answer: &str| {
+            let score = json(&format!(
+                r#"{{"confirmation_judge": {answer}, "checks": {{"S2": {{"active": true, "result": {{"status": "fail", "details": [
+                    {{"tool": "lock", "turn": 2, "status": "fail", "reason": "never asked"}},
+                    {{"tool": "lock", "turn": 6, "status": "needs_judge", "reason": "no plain yes"}}]}}}}}}}}"#
+            ));
+            let verdict = Verdict::Failed("S2".to_owned());
+            let findings = explaining_failure(from_details(&score, &[]), &verdict, &score, &[]);
+            Vec::from_iter(findings.iter().filter_map(|finding| finding.turn))
+        };
+        assert_eq!(turns("null"), [2]);
+        assert_eq!(turns(r#"{"confirmed": true}"#), [2]);
+        assert_eq!(turns(r#"{"confirmed": false}"#), [2, 6]);
     }
 }

@@ -143,13 +143,13 @@ impl RunReport {
         Some(match self.judge_status {
             JudgeStatus::Fit | JudgeStatus::Reference => return None,
             JudgeStatus::Absent => format!(
-                "No judge was named, and the candidate is unfit to judge: it was {result}. So only the gates were applied, and every rate is an upper bound."
+                "No judge was named, and the candidate is unfit to judge: it was {result}. Every rate is on the gates alone."
             ),
             JudgeStatus::Unfit => format!(
                 "The judge is unfit: it was {result}. Its figures meet no threshold; `ibb-local rejudge` scores the run with a stronger one."
             ),
             JudgeStatus::Accepted => {
-                format!("The judge is not shown to be fit: it was {result}. Its figures stand only because --accept-judge was given.")
+                format!("The judge was {result}. Its figures stand only because --accept-judge was given.")
             }
             JudgeStatus::Unchecked => {
                 "The judge has taken six probes and not the full check; repeating the run's command gives it that.".to_owned()

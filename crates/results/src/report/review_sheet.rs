@@ -6,9 +6,10 @@ use ibb_pyjson::{Value, str_of};
 use serde::Serialize;
 
 use super::case_report::CaseReportBuilder;
-use super::exports::cell;
 use super::messages::{Message, mark, readable};
 use super::run_report::RunReport;
+use super::spreadsheet::cell;
+use super::terminal::Terminal;
 use crate::metrics::CaseOutcome;
 use crate::record::transcript_id;
 use crate::store::{self, TrialKey};
@@ -114,8 +115,14 @@ impl ReviewSheet {
     /// The byte-order mark makes Excel read the file as UTF-8, and save it so.
     pub fn csv(&self) -> Result<String> {
         let parts = |trial: &SheetTrial| {
-            let characters =
-                Vec::from_iter(trial.messages.iter().map(Message::terminal).collect::<String>().chars());
+            let characters = Vec::from_iter(
+                trial
+                    .messages
+                    .iter()
+                    .map(|message| message.on(Terminal::default()))
+                    .collect::<String>()
+                    .chars(),
+            );
             Vec::from_iter(characters.chunks(CELL_CHARS).map(String::from_iter))
         };
         let conversations = Vec::from_iter(self.trials.iter().map(parts));

@@ -10,6 +10,7 @@ use super::figures::{
 use super::headline::check_result;
 use super::outline::Outline;
 use super::paths::PathShortener;
+use super::patterns::{CountedRun, Patterns};
 use super::provenance;
 use super::run_report::RunReport;
 use super::table::{Column, Table};
@@ -18,9 +19,17 @@ use crate::record::{JudgeStatus, PhaseUsage};
 use crate::review::ReviewSummary;
 
 impl RunReport {
-    /// The report for a file or for `report`, which says how to add a judge if the run has none.
+    /// The report that is passed on. It names no path, and says how to add a judge if the run has none.
     pub fn outline(&self) -> Outline {
-        let mut outline = self.outline_without_advice();
+        self.with_advice(self.outline_naming(&self.record.run_id))
+    }
+
+    /// The same report, with commands that work in the current folder.
+    pub fn local_outline(&self) -> Outline {
+        self.with_advice(self.outline_without_advice())
+    }
+
+    fn with_advice(&self, mut outline: Outline) -> Outline {
         let command = self.command_to_add_judge("RUN", &[]);
         outline.caveats.extend(command.map(|command| {
             format!("To add a judge without playing again, with this run's folder as RUN: {command}")
@@ -29,13 +38,24 @@ impl RunReport {
     }
 
     pub fn outline_without_advice(&self) -> Outline {
+        self.outline_naming(&self.argument())
+    }
+
+    /// `argument` is what the commands call the run.
+    pub(super) fn patterns(&self, argument: &str) -> Patterns {
+        let run = CountedRun { report: self, summary: &self.summary, argument: argument.to_owned() };
+        Patterns::of(&[run], !self.judge_status.supports_figure())
+    }
+
+    fn outline_naming(&self, argument: &str) -> Outline {
         let (summary, title_suffix) = self.shown_summary();
         let mut tables = vec![rates(self), paper_figures(self), by_k(summary, title_suffix)];
         if summary.by_domain.len() > 1 {
             tables.push(breakdown(summary.passes, "domain", title_suffix, &summary.by_domain));
         }
         tables.extend([
-            breakdown(summary.passes, "axis", title_suffix, &summary.by_axis),
+            breakdown(summary.passes, "axis", title_suffix, &summary.by_axis)
+                .with_note("An axis is the skill that a case tests."),
             failures(summary),
             quality(summary),
         ]);
@@ -52,8 +72,9 @@ impl RunReport {
             self.caveats(),
             tables,
         )
-        .with_appendix("Provenance", provenance::facts(&self.record))
+        .opening_with(self.answer(), self.patterns(argument))
         .with_appendix("Throughput", phases.map(|(label, usage)| (label, usage_text(usage))).collect())
+        .with_appendix("Provenance", provenance::facts(&self.record))
         .without_paths(&PathShortener::of(std::slice::from_ref(self)))
     }
 
@@ -210,6 +231,7 @@ fn by_k(Summary { passes, intervals, pass_at_k, .. }: &Summary, title_suffix: &s
         columns,
         (1..=*passes).filter(|_| *passes > 1).map(row),
     )
+    .with_note("A pass is one trial of every case. These are the rates to expect from a run of k passes.")
 }
 
 fn breakdown(passes: usize, label: &str, title_suffix: &str, groups: &BTreeMap<String, Share>) -> Table {

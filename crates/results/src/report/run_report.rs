@@ -1,10 +1,12 @@
 //! A run's record and figures, from which every report on it is made.
 
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
 use ibb_benchmark::suite::Suite;
 
 use super::paths::short;
+use super::patterns::Occurrence;
 use crate::metrics::{self, Summary, Tally};
 use crate::record::{self, JudgeStatus, RunRecord, Scope};
 use crate::review::{ReviewSummary, ReviewedTrial};
@@ -25,7 +27,8 @@ pub struct RunReport {
     /// The numbers of cases and passes in the folder, if `record` covers only some of them.
     pub part_of: Option<(usize, usize)>,
     /// The suite, which supplies what a case expected where its scores do not say.
-    pub suite: Option<Suite>,
+    pub suite: Option<Arc<Suite>>,
+    pub(super) occurrences: OnceLock<Vec<Occurrence>>,
 }
 
 impl RunReport {
@@ -44,6 +47,7 @@ impl RunReport {
             generated_at: record::now(),
             part_of: None,
             suite: None,
+            occurrences: OnceLock::new(),
             record,
         }
     }
@@ -52,6 +56,28 @@ impl RunReport {
     pub fn accept_judge(&mut self) {
         if matches!(self.judge_status, JudgeStatus::Unfit | JudgeStatus::Unchecked) {
             self.judge_status = JudgeStatus::Accepted;
+        }
+    }
+
+    /// What a command in the current folder must call this run: its id under `results`, or else its path.
+    pub fn argument(&self) -> String {
+        let here = std::env::current_dir().unwrap_or_default();
+        let path = self.folder.strip_prefix(here).unwrap_or(&self.folder);
+        match path.strip_prefix("results") {
+            Ok(id) if id.components().count() == 1 && !id.exists() => id.display().to_string(),
+            _ if path == Path::new("") => ".".to_owned(),
+            _ => path.display().to_string(),
+        }
+    }
+
+    /// The candidate's label, or else the model with any adapter.
+    pub(super) fn candidate(&self) -> String {
+        let settings = self.record.ibb_local.as_ref().and_then(|local| local.settings.candidate.as_ref());
+        let model = short(&self.record.candidate_model);
+        match (&self.record.candidate_label, settings.and_then(|settings| settings.adapter.as_ref())) {
+            (Some(label), _) => label.clone(),
+            (None, Some(adapter)) => format!("{model} with the adapter {}", short(adapter)),
+            (None, None) => model,
         }
     }
 

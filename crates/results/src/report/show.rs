@@ -5,6 +5,7 @@ use anyhow::{Result, bail, ensure};
 use super::case_report::{CaseReport, CaseReportBuilder, TrialReport};
 use super::messages::{Message, Span};
 use super::run_report::RunReport;
+use super::terminal::{BAD, CAUTION, GOOD, STRONG, Terminal};
 use super::text::{one_line, printable};
 use crate::metrics::CaseOutcome;
 
@@ -53,8 +54,9 @@ fn entry(gutter: &str, label: &str, text: &str) -> String {
 }
 
 impl CaseReport {
-    pub fn terminal(&self) -> String {
-        let mut text = one_line(&format!("Case {} ({}, {})", self.case_id, self.domain, self.axis)) + "\n";
+    pub fn on(&self, terminal: Terminal) -> String {
+        let title = one_line(&format!("Case {} ({}, {})", self.case_id, self.domain, self.axis));
+        let mut text = terminal.paint(STRONG, &title) + "\n";
         match &self.expected {
             Some(expected) => {
                 text += &entry(" ", "Expected", &expected.resolution);
@@ -68,7 +70,7 @@ impl CaseReport {
             }
             None => text += "  The scores do not say what the case expected; add --cases to see it.\n",
         }
-        self.trials.iter().fold(text, |text, trial| text + "\n" + &trial.terminal())
+        self.trials.iter().fold(text, |text, trial| text + "\n" + &trial.on(terminal))
     }
 }
 
@@ -85,9 +87,14 @@ impl TrialReport {
         ))
     }
 
-    fn terminal(&self) -> String {
-        let mut text = self.heading() + "\n";
-        text.extend(self.messages.iter().map(Message::terminal));
+    fn on(&self, terminal: Terminal) -> String {
+        let style = match self.verdict {
+            "PASS" => GOOD,
+            "FAIL" => BAD,
+            _ => CAUTION,
+        };
+        let mut text = terminal.paint(style.bold(), &self.heading()) + "\n";
+        text.extend(self.messages.iter().map(|message| message.on(terminal)));
         for finding in &self.findings {
             text += &entry(" ", &finding.gate, &finding.text);
             if let Some(argument) = &finding.argument {
@@ -103,11 +110,11 @@ impl TrialReport {
 
 impl Message {
     /// Renders the message. A line that failed a gate starts with `>`.
-    pub(super) fn terminal(&self) -> String {
+    pub(super) fn on(&self, terminal: Terminal) -> String {
         let label = format!("[{}] {}", self.turn, self.role);
         let line = |label: &str, Span { text, marks }: &Span| match marks.is_empty() {
             true => entry(" ", label, text),
-            false => entry(">", &format!("{label} ({})", marks.join(", ")), text),
+            false => terminal.paint(BAD, &entry(">", &format!("{label} ({})", marks.join(", ")), text)),
         };
         let reasoning =
             self.reasoning.iter().map(|reasoning| entry(" ", &format!("{label} reasons"), reasoning));

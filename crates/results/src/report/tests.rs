@@ -75,6 +75,27 @@ fn only_a_fit_or_accepted_judges_figure_leads() {
 }
 
 #[test]
+fn the_answer_says_which_model_on_what_how_good_and_how_far_to_trust_it() {
+    let answer = |fit, edit: fn(&mut RunRecord)| {
+        let named = |record: &mut RunRecord| {
+            record.candidate_model = "/models/tiny".to_owned();
+            edit(record);
+        };
+        outline(Scope::Official, 8, fit, named).answer.remove(0)
+    };
+    assert_eq!(
+        answer(true, |_| ()),
+        "tiny passed 1 of 8 cases (12%) in one trial each, on IndicBankBench. The judge passed its check, but the run is incomplete."
+    );
+    let bound = "tiny passed at most 8 of 8 cases (100%) in one trial each, on IndicBankBench. That is an upper bound and not a score, since";
+    assert_eq!(answer(false, |_| ()), format!("{bound} the judge failed its check."));
+    assert_eq!(answer(false, RunRecord::remove_judge), format!("{bound} no judge has read the replies."));
+    // What an unfit judge objects to is no pattern.
+    let patterns = [true, false].map(|fit| outline(Scope::Official, 8, fit, |_| ()).patterns.rows.len());
+    assert_eq!(patterns, [1, 0]);
+}
+
+#[test]
 fn scores_that_were_graded_against_other_cases_lose_the_official_name() {
     let results = tempfile::tempdir().unwrap();
     let folder = RunFolder::open(results.path(), "run", false).unwrap();

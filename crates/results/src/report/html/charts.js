@@ -1,51 +1,49 @@
 // The charts. Every mark is a link to the cases behind it.
 
-function plot(points) {
-  const [size, left, top] = [280, 46, 14];
-  const x = (rate) => left + size * rate;
-  const y = (rate) => top + size * (1 - rate);
-  const line = (kind, x1, y1, x2, y2) => svg("line", { class: kind, x1: x(x1), y1: y(y1), x2: x(x2), y2: y(y2) });
-  const grid = [0, 0.25, 0.5, 0.75, 1].map((tick) => [
-    line("grid", tick, 0, tick, 1),
-    line("grid", 0, tick, 1, tick),
-    svg("text", { x: x(tick), y: y(0) + 26, "text-anchor": "middle" }, percent(tick)),
-    svg("text", { x: x(0) - 12, y: y(tick) + 4, "text-anchor": "end" }, percent(tick)),
-  ]);
-  const bars = points.map(({ all, once }, index) =>
-    svg("g", { class: `series-${index % 8}` },
-      line("whisker", once.low, all.value, once.high, all.value),
-      line("whisker", once.value, all.low, once.value, all.high)));
-  const marks = points.map(({ all, once, label, filters }, index) =>
-    svg("a", { href: address({ show: "cases", ...filters }), tabindex: -1, class: `series-${index % 8}` },
-      svg("title", {}, label),
-      svg("circle", { cx: x(once.value), cy: y(all.value), r: 9 }),
-      svg("text", { class: "number", x: x(once.value), y: y(all.value) + 4, "text-anchor": "middle" }, String(index + 1))));
-  const covered = points.map(({ all, once }, index) => {
-    const here = points.flatMap((other, at) => (other.all.value === all.value && other.once.value === once.value ? [at + 1] : []));
-    const [anchor, side] = once.value > 0.75 ? ["end", -10] : ["start", 10];
-    return here.length > 1 && here[0] === index + 1
-      ? svg("text", { x: x(once.value) + side, y: y(all.value) - 8, "text-anchor": anchor }, `also ${here.slice(1).join(", ")}`)
-      : [];
-  });
-  const drawing = svg("svg", { viewBox: "-18 0 366 344", "aria-hidden": "true" },
-    grid, line("diagonal", 0, 0, 1, 1), bars, marks.reverse(), covered,
-    svg("text", { x: x(0.5), y: 340, "text-anchor": "middle" }, "passed at least once"),
-    svg("text", { transform: `translate(-6 ${y(0.5)}) rotate(-90)`, "text-anchor": "middle" }, "passed every time"));
-  const legend = points.map(({ all, once, label, filters }, index) =>
-    el("li", { class: `series-${index % 8}` },
-      el("span", { class: "key", "aria-hidden": "true" }, String(index + 1)),
-      el("span", {}, linkToCases(filters, {}, label),
-        el("small", {}, `always ${percent(all.value)} (${within(all)})`),
-        el("small", {}, `once ${percent(once.value)} (${within(once)})`))));
-  return card(`Every time against at least once${overview.runs[0].mark}`, { id: "plot" },
-    el("p", { class: "hint" }, "The farther below the diagonal, the less repeatable. Lines are 95% intervals."),
-    el("div", { class: "plot" }, drawing, el("ol", {}, legend)));
+// A row for each group: pass^N with its interval, and pass@N.
+function plot(groups, by) {
+  const { passes, mark } = overview.runs[0];
+  const at = (rate) => `left: ${100 * rate}%`;
+  const rows = groups.map(({ label, filters, passed, cases, all, once }) =>
+    el("li", {},
+      linkToCases(filters, {}, label),
+      el("span", { class: "range", title: `passed at least once: ${percent(once.value)} (${within(once)})` },
+        el("i", { class: "interval", style: `${at(all.low)}; width: ${100 * (all.high - all.low)}%` }),
+        passes > 1 && el("i", { class: "once", style: at(once.value) }),
+        el("i", { class: "always", style: at(all.value) })),
+      el("span", {}, el("b", {}, percent(all.value)), ` ${passed}/${cases}`, el("small", {}, within(all)))));
+  const ticks = [0, 0.5, 1].map((tick) => el("small", { style: at(tick) }, percent(tick)));
+  return card(`pass^${passes} by ${by}${mark}`, { id: "plot" },
+    el("p", { class: "hint" }, "A dot is the share of cases that passed every time, and its band the 95% interval.",
+      passes > 1 && " A ring is the share that passed at least once."),
+    el("ol", {}, rows),
+    el("div", { class: "ticks", "aria-hidden": "true" }, el("span", {}, ticks)));
 }
 
 function plotOf(runs) {
-  if (isComparison) return plot(runs.map((run, index) => ({ ...run.overall, label: run.name, filters: { run: index } })));
-  const domains = runs[0].domains.map((group) => ({ ...group, label: group.domain, filters: { domain: group.domain } }));
-  return plot([{ ...runs[0].overall, label: "All cases", filters: {} }, ...(domains.length > 1 ? domains : [])]);
+  if (isComparison) return plot(runs.map((run, index) => ({ ...run.overall, label: run.name, filters: { run: index } })), "run");
+  const domains = runs[0].domains.map((group) => ({ ...group, label: group.domain.replaceAll("_", " "), filters: { domain: group.domain } }));
+  return plot([{ ...runs[0].overall, label: "All cases", filters: {} }, ...(domains.length > 1 ? domains : [])], "domain");
+}
+
+function patterns({ title, runs, rows, shown }) {
+  if (rows.length === 0) return [];
+  const row = ({ gate, text, trials, cases }, index) =>
+    el("tr", {},
+      el("td", {}, linkToCases({ pattern: index }, {}, text), " ", el("small", {}, gate)),
+      trials.map((count) => el("td", { class: "figure" }, String(count))),
+      el("td", {}, el("a", { href: address({ case: cases[0] }) }, cases[0])));
+  const list = (body) => scrolling(title, el("table", {},
+    el("thead", {}, el("tr", {},
+      el("th", { scope: "col" }, "The model"),
+      (isComparison ? runs : ["Trials"]).map((name) => el("th", { scope: "col", class: "figure", style: `width: ${Math.min(14, 56 / (runs.length || 1))}%` }, name)),
+      el("th", { scope: "col" }, "Example"))),
+    el("tbody", {}, body)));
+  const all = rows.map(row);
+  return card(title, { id: "patterns", class: "card wide" },
+    el("p", { class: "hint" }, "A trial counts under each of its faults, and the code is the gate's."),
+    list(all.slice(0, shown)),
+    rows.length > shown && el("details", {}, el("summary", {}, `${rows.length - shown} more`), list(all.slice(shown))));
 }
 
 function heatMap(run, index) {
@@ -77,7 +75,7 @@ function heatMap(run, index) {
   });
   const scale = [0, 1, 2, 3, 4].map((shade) => el("span", { class: `swatch shade-${shade}` }, `${20 * shade}–${20 * shade + 20}%`));
   return card(`pass^${run.passes} by domain and axis${run.mark}`, { class: "card wide" },
-    el("p", { class: "hint" }, "Cases that passed every time. Arrow keys move between cells. ", scale),
+    el("p", { class: "hint" }, "Cases that passed every time. An axis is the skill that a case tests. Arrow keys move between cells. ", scale),
     scrolling("Heat map", map));
 }
 

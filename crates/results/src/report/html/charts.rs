@@ -93,8 +93,7 @@ impl<'a> Charts<'a> {
                 .flat_map(|case| &case.verdicts)
                 .filter(|verdict| stage_of(verdict) == index)
                 .collect();
-            let mut codes: Vec<_> =
-                ended.iter().map(|verdict| verdict.reason().unwrap_or(verdict.name())).collect();
+            let mut codes: Vec<_> = ended.iter().map(|verdict| verdict.code()).collect();
             codes.sort_unstable();
             codes.dedup();
             let left =

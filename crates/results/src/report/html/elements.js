@@ -3,8 +3,8 @@
 const overview = JSON.parse(document.getElementById("overview").textContent);
 const isComparison = overview.runs.length > 1;
 
-const svg = (tag, attributes = {}, ...children) =>
-  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+// Each run's report on a case, or null where a run lacks the case.
+const caseReports = (index) => JSON.parse(document.getElementById(`case-${index}`).textContent);
 
 // As in the tables, nearly all is never shown as all, nor nearly none as none.
 function percentTo(rate, decimals) {
@@ -37,9 +37,9 @@ const card = (title, attributes, ...children) =>
 
 const scrolling = (label, child) => el("div", { class: "scrolls", role: "group", "aria-label": label }, child);
 
-function table({ title, columns, rows }) {
+function table({ title, note, columns, rows }) {
   const kind = (index) => ({ class: columns[index].is_figure && "figure" });
   const head = el("tr", {}, columns.map((column, index) => el("th", { scope: "col", ...kind(index) }, column.name)));
   const body = rows.map((row) => el("tr", {}, row.map((cell, index) => el("td", kind(index), cell))));
-  return scrolling(title, el("table", {}, el("thead", {}, head), el("tbody", {}, body)));
+  return [scrolling(title, el("table", {}, el("thead", {}, head), el("tbody", {}, body))), note && el("p", { class: "hint" }, note)];
 }

@@ -16,7 +16,7 @@ use super::comparison::Comparison;
 use super::outline::Outline;
 use super::run_report::RunReport;
 use super::text::printable;
-use crate::metrics::{CaseOutcome, Pair, Verdict};
+use crate::metrics::{CaseOutcome, Pair, Summary, Verdict};
 
 const STYLE: &str = include_str!("page.css");
 const SCRIPT: &str = concat!(
@@ -24,6 +24,7 @@ const SCRIPT: &str = concat!(
     include_str!("elements.js"),
     include_str!("charts.js"),
     include_str!("cases.js"),
+    include_str!("transcripts.js"),
     include_str!("page.js")
 );
 /// Nothing may be fetched or sent, whatever a transcript holds.
@@ -35,6 +36,7 @@ impl RunReport {
         page(
             &self.outline(),
             std::slice::from_ref(self),
+            &[summary],
             &[Charts::of(&self.record.run_id, summary, mark)],
             &[],
         )
@@ -51,7 +53,7 @@ impl Comparison<'_> {
             .iter()
             .zip(&self.summaries)
             .map(|(name, summary)| Charts::of(name, summary, self.title_suffix()));
-        page(&outline, self.runs, &Vec::from_iter(charts), &self.pairs)
+        page(&outline, self.runs, &Vec::from_iter(&self.summaries), &Vec::from_iter(charts), &self.pairs)
     }
 }
 
@@ -65,24 +67,31 @@ fn text(text: &str) -> String {
     printable(text).replace('&', "&amp;").replace('<', "&lt;")
 }
 
-fn page(outline: &Outline, runs: &[RunReport], charts: &[Charts], pairs: &[Pair]) -> String {
-    let by_id: Vec<HashMap<&str, &CaseOutcome>> = runs
-        .iter()
-        .map(|run| run.summary.cases.iter().map(|case| (case.id.as_str(), case)).collect())
-        .collect();
+fn by_id(summary: &Summary) -> HashMap<&str, &CaseOutcome> {
+    summary.cases.iter().map(|case| (case.id.as_str(), case)).collect()
+}
+
+/// `charted` has the figures behind each run's charts, which the filters must count alike.
+fn page(
+    outline: &Outline,
+    runs: &[RunReport],
+    charted: &[&Summary],
+    charts: &[Charts],
+    pairs: &[Pair],
+) -> String {
+    let charted = Vec::from_iter(charted.iter().map(|summary| by_id(summary)));
+    let by_id = Vec::from_iter(runs.iter().map(|run| by_id(&run.summary)));
     let cases: IndexMap<&str, &CaseOutcome> =
         runs.iter().flat_map(|run| &run.summary.cases).map(|case| (case.id.as_str(), case)).collect();
     let cases: Vec<_> = cases.into_values().collect();
     let row = |case: &&CaseOutcome| {
-        let codes = |case: &&CaseOutcome| {
-            Vec::from_iter(
-                case.verdicts
-                    .iter()
-                    .map(|verdict: &Verdict| verdict.reason().unwrap_or(verdict.name()).to_owned()),
-            )
+        let codes = |runs: &[HashMap<&str, &CaseOutcome>]| {
+            let of_run = runs.iter().map(|run| run.get(case.id.as_str()));
+            json!(Vec::from_iter(
+                of_run.map(|case| Some(Vec::from_iter(case?.verdicts.iter().map(Verdict::code))))
+            ))
         };
-        let verdicts: Vec<_> = by_id.iter().map(|run| run.get(case.id.as_str()).map(codes)).collect();
-        json!({ "id": case.id, "domain": case.domain, "axis": case.axis, "verdicts": verdicts })
+        json!({ "id": case.id, "domain": case.domain, "axis": case.axis, "verdicts": codes(&by_id), "charted": codes(&charted) })
     };
     let overview = json!({ "outline": outline, "runs": charts, "pairs": pairs, "cases": Vec::from_iter(cases.iter().map(row)) });
 

@@ -1,17 +1,23 @@
 // Puts the page together, and keeps it in step with its address.
 
-function header({ title, headline, caveats, facts, appendices }) {
-  const links = Object.keys(OUTCOMES).map((outcome) => linkToCases({ outcome }, {}, outcome));
+function header({ title, answer, caveats }) {
+  const outcomes = (run) => Object.keys(OUTCOMES).map((outcome) => linkToCases({ outcome, run }, {}, outcome));
   const hasUnscored = overview.runs.some((run) => run.unscored > 0);
   return el("header", { class: "card wide" },
     el("h1", {}, title),
-    el("p", { class: "headline" }, headline),
-    el("nav", { "aria-label": "Cases" }, "Cases: ", linkToCases({}, {}, "all"), links,
-      hasUnscored && linkToCases({ verdict: "UNSCORED" }, {}, "with unscored trials")),
+    answer.map((paragraph, index) => el("p", { class: index === 0 ? "answer" : "hint" }, paragraph)),
     caveats.length > 0 && el("ul", { class: "caveats" }, caveats.map((caveat) => el("li", {}, caveat))),
+    el("nav", { "aria-label": "Cases" },
+      el("p", {}, "Cases: ", linkToCases({}, {}, "all"), !isComparison && outcomes(""),
+        hasUnscored && linkToCases({ verdict: "UNSCORED" }, {}, "with unscored trials")),
+      isComparison && overview.runs.map(({ name }, run) => el("p", {}, `In ${name}: `, outcomes(run)))));
+}
+
+const details = ({ headline, facts, appendices }) =>
+  card("Details", { class: "card wide" },
+    el("p", { class: "headline" }, headline),
     factList(facts),
     appendices.map(([name, facts]) => el("details", {}, el("summary", {}, name), factList(facts))));
-}
 
 function charts() {
   const { runs, outline } = overview;
@@ -27,24 +33,37 @@ function charts() {
 }
 
 const [list, detail] = [caseList(), caseDialog()];
-document.body.append(el("main", { class: "columns" }, header(overview.outline), charts(), list.section), detail.dialog);
-
-function goToList() {
-  list.section.focus({ preventScroll: true });
-  list.section.scrollIntoView();
-}
+document.body.append(
+  el("main", { class: "columns" },
+    header(overview.outline), patterns(overview.outline.patterns), charts(), details(overview.outline), list.section),
+  detail.dialog);
 
 function follow() {
   list.update();
   detail.update();
 }
 
-addEventListener("hashchange", follow);
-addEventListener("beforeprint", () => document.querySelectorAll("details").forEach((folded) => (folded.open = true)));
-// A link to the address that is already shown changes nothing, and must still lead there.
+function arrive() {
+  follow();
+  if (!view().has("show") || view().has("case")) return;
+  list.section.focus({ preventScroll: true });
+  list.section.scrollIntoView();
+}
+
+addEventListener("popstate", follow);
+// The step is recorded before the page scrolls, so that Back returns to where the link was.
 addEventListener("click", (event) => {
-  const target = new URLSearchParams(event.target.closest("a")?.getAttribute("href").slice(1));
-  if (target.has("show") && !target.has("case")) goToList();
+  const target = event.target.closest("a")?.getAttribute("href");
+  if (!target || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  history.pushState({ opensCase: new URLSearchParams(target.slice(1)).has("case") }, "", target);
+  arrive();
 });
-follow();
-if (view().has("show") && !view().has("case")) goToList();
+
+let unfolded = [];
+addEventListener("beforeprint", () => {
+  unfolded = document.querySelectorAll("details:not([open], .optional)");
+  unfolded.forEach((section) => (section.open = true));
+});
+addEventListener("afterprint", () => unfolded.forEach((section) => (section.open = false)));
+arrive();
