@@ -130,6 +130,10 @@ impl Comparison<'_> {
             let marked = |figure: String| figure + &unscored_mark(summary.unscored);
             vec![
                 self.names[run].clone(),
+                short(&record.candidate_model),
+                record.temperature.as_ref().map(ToString::to_string).unwrap_or_default(),
+                record.passes.to_string(),
+                self.runs[run].summary.strict.total.to_string(),
                 marked(fraction(summary.strict)),
                 interval(summary.intervals.strict_rate),
                 marked(percent(summary.single_shot.rate())),
@@ -139,18 +143,14 @@ impl Comparison<'_> {
                 } else {
                     "—".to_owned()
                 },
-                record.passes.to_string(),
-                self.runs[run].summary.strict.total.to_string(),
-                record.temperature.as_ref().map(ToString::to_string).unwrap_or_default(),
-                short(&record.candidate_model),
             ]
         };
-        let figures = ["pass^N", "95% interval", "mean", "pass@N", "avg@N", "passes", "cases", "temp"]
+        let figures = ["temp", "passes", "cases", "pass^N", "95% interval", "mean", "pass@N", "avg@N"]
             .map(Column::figure);
         let passes = self.summaries[0].passes;
         Table::new(
             &format!("Runs, by falling pass^{passes}{}", self.title_suffix()),
-            [Column::text("run")].into_iter().chain(figures).chain([Column::text("model")]),
+            ["run", "model"].map(Column::text).into_iter().chain(figures),
             self.ranked().into_iter().map(row),
         )
         .with_note(&format!(
