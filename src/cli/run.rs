@@ -273,12 +273,9 @@ pub fn execute(arguments: Arguments, typed: &ArgMatches) -> Result<ExitCode, Fai
     if let [report] = &reports[..] {
         print_report(report, json)?;
     } else {
-        if !json {
-            reports.iter().try_for_each(|report| {
-                print(&(report.outline_without_advice().terminal(terminal_width()) + "\n"))
-            })?;
+        for report in &reports {
+            if json { name_folder(report) } else { print_report(report, false)? }
         }
-        reports.iter().for_each(name_folder);
         compare::present(&reports, &compare::Presentation { json, ..Default::default() })?;
         config.map_or(Ok(()), |config| save_comparison(&reports, &settings, &config))?;
     }
