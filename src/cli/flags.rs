@@ -64,7 +64,7 @@ pub struct JudgeFlags {
     #[arg(long, value_name = "N", help_heading = "Judge")]
     judge_reasoning_tokens: Option<usize>,
     #[command(flatten)]
-    chat: JudgeChat,
+    pub(super) chat: JudgeChat,
 }
 
 impl JudgeFlags {

@@ -4,12 +4,14 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::ArgMatches;
 use clap::builder::Resettable;
 use ibb_benchmark::suite::Filter;
+use ibb_chat::ChatOptions;
 use ibb_engine::devices::Gpus;
 use ibb_engine::model::Quantisation;
+use ibb_files::input::read_json;
 use ibb_results::record::{Generation, MAX_PASSES, Shard};
 use ibb_results::report::{Comparison, RunReport};
 
@@ -157,6 +159,11 @@ impl Arguments {
         self.model.iter().map(candidate).collect()
     }
 
+    /// How the candidate and the judge are prompted.
+    pub(super) fn chat_options(self) -> (ChatOptions, ChatOptions) {
+        (self.chat.into(), self.judge_flags.chat.into())
+    }
+
     /// The candidates of the flags and of any config, with arguments that hold what they share.
     fn with_config(self, typed: &ArgMatches) -> Result<(Self, Vec<Candidate>)> {
         let mut each = match &self.config {
@@ -246,12 +253,24 @@ fn print_plans(plans: &[impl DryRun], json: bool) -> Result<ExitCode, Failure> {
 
 /// Writes a sweep's comparison beside its runs, under the name of its `--run-id` or else of its config.
 fn save_comparison(reports: &[RunReport], settings: &Settings, config: &Path) -> Result<(), Failure> {
+    if reports.iter().any(|report| report.part_of.is_some()) {
+        return Ok(());
+    }
     let name = match &settings.run_name {
         RunName::Prefixed(prefix) if !prefix.is_empty() => format!("{prefix}comparison"),
         _ => format!("{}.comparison", config.file_stem().unwrap_or_default().display()),
     };
-    let path = settings.results.join(settings.shard.map(|shard| shard.run_id(&name)).unwrap_or(name));
+    let name = settings.shard.map(|shard| shard.run_id(&name)).unwrap_or(name);
     let comparison = Comparison::new(reports, false)?;
+    // Configs in different folders often share a name.
+    let is_replaceable = |path: &PathBuf| {
+        let saved: serde_json::Value = read_json(&path.with_added_extension("json")).unwrap_or_default();
+        let mut runs = saved["runs"].as_array().into_iter().flatten();
+        runs.all(|run| reports.iter().any(|report| run["run_id"] == report.record.run_id))
+    };
+    let names = [name.clone()].into_iter().chain((2..u32::MAX).map(|number| format!("{name}-{number}")));
+    let path = names.map(|name| settings.results.join(name)).find(is_replaceable);
+    let path = path.context("no name is free for the comparison")?;
     write_file(&path.with_added_extension("json"), &json_text(&comparison.file()))?;
     write_file(&path.with_added_extension("md"), &comparison.outline_with_provenance().markdown())?;
     write_file(&path.with_added_extension("html"), &comparison.html())

@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use clap::ArgMatches;
 use ibb_benchmark::suite::Filter;
+use ibb_chat::ChatOptions;
 use ibb_files::Role;
 use ibb_files::units::size_text;
 use ibb_hub::bundle::{Bundle, Manifest, RunFile};
@@ -86,7 +87,7 @@ impl PullArguments {
             model: model.clone(),
             adapter: adapter.cloned(),
             prompt: self.prompt.clone(),
-            chat_template: self.chat_template.clone(),
+            chat: with_template(self.chat_template.clone()),
         });
         let candidates = Vec::from_iter(candidates);
         let transfer = Transfer {
@@ -94,28 +95,33 @@ impl PullArguments {
             candidates,
             judge: self.judge,
             judge_prompt: self.judge_prompt,
-            judge_chat_template: self.judge_chat_template,
+            judge_chat: with_template(self.judge_chat_template),
             filter: Filter::default(),
         };
         Ok((transfer, None))
     }
 }
 
+fn with_template(template: Option<PathBuf>) -> ChatOptions {
+    ChatOptions { template, ..ChatOptions::default() }
+}
+
 fn transfer_of(config: &Config, offline: bool) -> Result<Transfer> {
     // What `run` would refuse is refused on this side of the gap.
-    config.arguments()?;
+    let (chats, mut judge_chats): (Vec<_>, Vec<_>) =
+        config.arguments()?.into_iter().map(|(arguments, _)| arguments.chat_options()).unzip();
     let each = config.candidates()?;
     let shared = &each[0];
     ensure!(
         shared.one("bundle").is_none(),
         "the config runs from a bundle already; copy that one, or remove `bundle`"
     );
-    let candidates = each.iter().flat_map(|keys| {
+    let candidates = each.iter().zip(&chats).flat_map(|(keys, chat)| {
         keys.all("model").into_iter().map(|model| CandidateFiles {
             model,
             adapter: keys.path("adapter"),
             prompt: keys.path("prompt"),
-            chat_template: keys.path("chat-template"),
+            chat: chat.clone(),
         })
     });
     let candidates = Vec::from_iter(candidates);
@@ -130,7 +136,7 @@ fn transfer_of(config: &Config, offline: bool) -> Result<Transfer> {
         candidates,
         judge: shared.one("judge"),
         judge_prompt: shared.path("judge-prompt"),
-        judge_chat_template: shared.path("judge-chat-template"),
+        judge_chat: judge_chats.swap_remove(0),
         filter: Filter {
             only: shared.all("only"),
             domains: shared.all("domain"),

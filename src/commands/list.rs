@@ -5,10 +5,9 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use ibb_files::input::is_junk_file;
 use ibb_results::metrics::{Estimate, Share, summarize};
 use ibb_results::record::{RunRecord, Scope};
-use ibb_results::store::{StoredRun, trial_keys};
+use ibb_results::store::{StoredRun, is_partial_copy, trial_keys};
 use serde::Serialize;
 
 #[derive(Serialize)]
@@ -81,8 +80,8 @@ pub fn list(results: &Path) -> Result<Listing> {
     let entries = results.read_dir().with_context(|| {
         format!("cannot list {}; name the folder that holds the runs with --results", results.display())
     })?;
-    let names = entries.flatten().map(|entry| entry.file_name()).filter(|name| !is_junk_file(name));
-    let names = names.map(PathBuf::from).filter(|name| results.join(name).join("run.json").exists());
+    let names = entries.flatten().map(|entry| PathBuf::from(entry.file_name()));
+    let names = names.filter(|name| !is_partial_copy(name) && results.join(name).join("run.json").exists());
     let (mut groups, mut unreadable) = (Vec::<Vec<Found>>::new(), Vec::new());
     for name in BTreeSet::from_iter(names) {
         match StoredRun::peek(results, &name).map(|run| Found::new(run, &name)) {

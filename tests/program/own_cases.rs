@@ -74,7 +74,7 @@ fn one_file_adds_a_tool_to_another_suite_and_is_bundled_with_it() {
     let file = "extra/tools/status.TOOL.json";
     scratch.write(file, format!("\u{feff}{tool}"));
     scratch.write("extra/tools/._status.tool.json", [0, 5]);
-    scratch.write("extra/was_it_paid.json", case.replace("order_cheque_book", "list_cards"));
+    scratch.write("extra/was_it_paid.json", case);
     let plan = |flags: &str| scratch.run(&format!("run {QUICK} --dry-run {flags}"));
     let suite = plan("--cases theirs extra").exits(0).json()["suite"].take();
     assert_eq!(suite["n_cases"], 25);
@@ -104,6 +104,7 @@ fn the_schema_of_a_config_has_the_flags_of_run_with_their_types() {
     let scratch = Scratch::with_models(&[]);
     let schema = scratch.run("schema config").exits(0).json();
     let keys = &schema["properties"];
+    assert_eq!(schema["patternProperties"]["^max[-_]tokens$"], keys["max-tokens"]);
     let types = ["passes", "top-p", "verdict-only", "prompt"].map(|key| &keys[key]["type"]);
     assert_eq!(types, ["integer", "number", "boolean", "string"]);
     assert_eq!(keys["quantize"]["enum"], json!(["q8_0", "q4_k"]));

@@ -108,6 +108,9 @@ fn reviews_correct_the_score_its_threshold_and_its_comparison() {
     assert!((difference + wrong as f64 / 72.0).abs() < 1e-9 && pair["difference"]["value"] == 0.0);
     scratch.run("compare good other --fail-on-regression").exits(0).prints("corrected by review: +");
 
+    add(&scratch, "bad", &filled(sheet(&scratch, "bad --sample 24"), "Model A", |_| true));
+    scratch.run("compare good other bad").exits(0).prints("Corrected by people's reviews, other is the best");
+
     let review = add(&scratch, "other", &filled(rows[..4].to_vec(), "Model B", |_| false));
     assert_eq!((&review["ties"], &review["reviewer_agreement"][0]["agreed"]), (&json!(3), &json!(0)));
     assert_eq!(sheet(&scratch, "other --sample 24 --only-open").len(), 4);

@@ -35,7 +35,11 @@ fn the_reports_names_choose_cases_that_compare_with_the_whole_run() {
     run("--domain cards --only *tenant*").exits(2).says("--only and --domain together");
 
     run("--run-id again --failed-in whole --limit 2").exits(0);
-    scratch.run("compare whole again").exits(0).says("only cases that failed in whole");
+    scratch
+        .run("compare whole again")
+        .exits(0)
+        .says("only cases that failed in whole")
+        .prints("run the whole suite to choose");
     run("--run-id whole --failed-in whole --fresh").exits(2).says("which --failed-in reads");
 }
 

@@ -112,7 +112,10 @@ fn flags_override_the_config_in_every_candidate() {
     assert_eq!(of(plans("--run-id june --shard 1/1"), "run_id")[3], "june.qwen2.short.shard-1-of-1");
     scratch.edit("lab/eval.toml", "limit = 1", "limit = 1\ndevices = \"cpu\"");
     assert_eq!(of(plans("--for H100"), "trials"), json!([1, 1, 1, 1]));
-    plans("--adapter lab/ft/checkpoint-100").exits(2).says("would share the run folder");
+    plans("--adapter lab/ft/checkpoint-100")
+        .exits(2)
+        .says("in place of their own `adapter`")
+        .says("would share the run folder");
     plans("--model qwen2 --model llama").exits(2).says("would have 2 models");
     plans("--candidate-label one").exits(2).says("give each a `label`");
     scratch.edit("lab/eval.toml", "seed = 7", "model = \"../llama\"");
@@ -233,7 +236,8 @@ fn list_ranks_only_finished_runs_of_the_same_cases_and_judge() {
         ("bad", &bad[..]),
         ("good", &good),
         ("good.old-1", &good),
-        ("tied", &good),
+        (".tied", &good),
+        (".good.copying", &good),
         ("half", &broken_off),
         ("few", &good[..2]),
         ("other-judge", &good),
@@ -255,7 +259,7 @@ fn list_ranks_only_finished_runs_of_the_same_cases_and_judge() {
     assert_eq!(
         Value::from_iter(listing["groups"].as_array().unwrap().iter().map(ranks)),
         json!([
-            [[1, "good"], [1, "tied"], [3, "bad"], [null, "half"], [null, "good.old-1"]],
+            [[1, ".tied"], [1, "good"], [3, "bad"], [null, "half"], [null, "good.old-1"]],
             [[1, "other-judge"]],
             [[1, "few"]]
         ])
@@ -266,4 +270,36 @@ fn list_ranks_only_finished_runs_of_the_same_cases_and_judge() {
     assert_eq!(listing["unreadable"][0]["run_id"], "damaged");
     scratch.run("list").exits(0).prints("24/24").prints("unfinished: 71/72 played");
     assert!(scratch.snapshot("results") == before);
+}
+
+#[test]
+fn sweeps_of_one_name_keep_their_own_comparisons_and_candidates_keep_the_shared_variables() {
+    let scratch = Scratch::with_models(&["llama"]);
+    scratch.write(
+        "own.jinja",
+        format!("{{{{ tone }}}} {{{{ depth }}}} {}", scratch.text("llama/chat_template.jinja")),
+    );
+    let sweep = |name: &str| {
+        let shared = "model = '../llama'\njudge = '../llama'\nchat-template = '../own.jinja'\ntemplate-arg = { tone = 1, depth = 1 }";
+        let candidates = format!(
+            "[[candidates]]\nlabel = '{name}1'\n[[candidates]]\nlabel = '{name}2'\ntemplate-arg = {{ depth = 2 }}"
+        );
+        scratch.write(&format!("{name}/eval.toml"), format!("{SHARED}{shared}\n{candidates}"));
+        scratch.run(&format!("run --config {name}/eval.toml --json")).exits(0).json()
+    };
+    let [first, ..] = ["a", "b", "b"].map(sweep);
+    assert_eq!(
+        first["runs"][1]["meta"]["ibb_local"]["play"]["template_arguments"],
+        json!({ "tone": 1, "depth": 2 })
+    );
+    assert_eq!(scratch.json("results/eval.comparison.json")["names"], json!(["a1", "a2"]));
+    assert_eq!(scratch.json("results/eval.comparison-2.json")["names"], json!(["b1", "b2"]));
+    assert!(!scratch.path("results/eval.comparison-3.json").exists());
+
+    scratch.edit("a/eval.toml", "depth = 2", "dpeth = 2");
+    scratch.run("bundle --config a/eval.toml --out out").exits(0).says("never reads `dpeth`");
+    // A folder of that name is no run.
+    scratch.write("b/a1/notes.txt", "");
+    scratch.edit("b/eval.toml", "limit = 1", "failed-in = 'a1'");
+    scratch.run("run --config b/eval.toml --dry-run").exits(0);
 }

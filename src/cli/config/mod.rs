@@ -19,6 +19,8 @@ pub use schema::schema;
 use super::run::Arguments;
 use crate::settings::NamedBy;
 
+const TEMPLATE_ARG: &str = "template-arg";
+
 pub struct Config {
     path: PathBuf,
     shared: Table,
@@ -99,6 +101,12 @@ impl Config {
                 log::info!("Note: --model takes the place of the [[candidates]] of {}.", self.path.display());
                 self.candidates.clear();
             }
+            if self.candidates.iter().any(|candidate| candidate.contains_key(key)) {
+                log::warn!(
+                    "--{key} holds for all candidates, in place of their own `{key}` in {}.",
+                    self.path.display()
+                );
+            }
             for candidate in &mut self.candidates {
                 candidate.shift_remove(key);
             }
@@ -119,7 +127,7 @@ impl Config {
         );
         let mut all = Vec::new();
         for own in self.candidates.iter().chain(self.candidates.is_empty().then_some(&self.shared)) {
-            let keys = CandidateKeys(self.shared.clone().into_iter().chain(own.clone()).collect());
+            let keys = self.with_own(own);
             let models = keys.all(MODEL).len();
             ensure!(
                 models > 0,
@@ -134,6 +142,17 @@ impl Config {
             all.push(keys);
         }
         Ok(all)
+    }
+
+    /// A candidate's keys replace the shared ones, but its template's variables only those of the same name.
+    fn with_own(&self, own: &Table) -> CandidateKeys {
+        let mut table: Table = self.shared.clone().into_iter().chain(own.clone()).collect();
+        if let Some((shared, own)) = self.shared.get(TEMPLATE_ARG).zip(own.get(TEMPLATE_ARG)) {
+            let by_name = shared.values.iter().chain(&own.values).map(|word| (word.split('=').next(), word));
+            let values = Vec::from_iter(IndexMap::<_, _>::from_iter(by_name).into_values().cloned());
+            table[TEMPLATE_ARG] = Setting { written: values.clone(), values };
+        }
+        CandidateKeys(table)
     }
 
     /// The arguments of `run` for each of [`Self::candidates`].

@@ -126,10 +126,15 @@ impl Reader<'_> {
             Kind::Path => key_of(flag) != "cases" || ![OFFICIAL, STARTER].contains(&word),
             Kind::PathOrName => {
                 let untagged = word.rsplit_once(':').map_or(word, |(folder, _)| folder);
+                // A run's default id is the name of its model's folder, which is no run.
+                let is_there = |path: &Path| match key_of(flag) {
+                    "failed-in" => path.join("run.json").exists(),
+                    _ => path.exists(),
+                };
                 let is_path = ["./", "../", "~/"].iter().any(|start| word.starts_with(start))
-                    || [word, untagged].iter().any(|word| from_file(word).exists());
+                    || [word, untagged].iter().any(|word| is_there(&from_file(word)));
                 ensure!(
-                    is_path || self.has_bundle || !Path::new(word).exists(),
+                    is_path || self.has_bundle || !is_there(Path::new(word)),
                     "{word} is in the working folder, but paths lead from this file's folder; correct the path"
                 );
                 is_path

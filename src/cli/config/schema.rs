@@ -21,16 +21,23 @@ pub fn schema() -> Value {
     let candidates = json!({
         "description": "The candidates. Each takes the keys at the top of the file, except those that it sets itself.",
         "type": "array",
-        "items": { "type": "object", "properties": own, "additionalProperties": false },
+        "items": { "type": "object", "patternProperties": spellings(&own), "properties": own, "additionalProperties": false },
     });
     shared.insert(CANDIDATES.to_owned(), candidates);
     json!({
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "A config of ibb-local run",
         "type": "object",
+        "patternProperties": spellings(&shared),
         "properties": shared,
         "additionalProperties": false,
     })
+}
+
+/// A key may have `_` for `-`. As patterns, those spellings are valid and yet not offered as completions.
+fn spellings(properties: &Map<String, Value>) -> Map<String, Value> {
+    let dashed = properties.iter().filter(|(key, _)| key.contains('-'));
+    dashed.map(|(key, property)| (format!("^{}$", key.replace('-', "[-_]")), property.clone())).collect()
 }
 
 fn property(flag: &Arg, is_list: bool) -> Value {

@@ -31,7 +31,7 @@ pub struct Transfer {
     pub candidates: Vec<CandidateFiles>,
     pub judge: Option<String>,
     pub judge_prompt: Option<PathBuf>,
-    pub judge_chat_template: Option<PathBuf>,
+    pub judge_chat: ChatOptions,
     pub suite: SuiteChoice,
     /// The cases that a config chooses. It is only checked, since the whole suite is taken.
     pub filter: Filter,
@@ -42,7 +42,7 @@ pub struct CandidateFiles {
     pub model: String,
     pub adapter: Option<PathBuf>,
     pub prompt: Option<PathBuf>,
-    pub chat_template: Option<PathBuf>,
+    pub chat: ChatOptions,
 }
 
 /// The models and the suite, once they are on this machine.
@@ -58,19 +58,18 @@ impl Transfer {
     /// Whatever cannot run is refused here, where another choice can still be fetched.
     pub fn pull(&self) -> Result<Pulled> {
         self.check_run_files()?;
-        let candidates =
-            self.candidates.iter().map(|CandidateFiles { model, adapter, chat_template, .. }| {
-                (Role::Candidate, model, adapter.as_deref(), chat_template)
-            });
-        let judge = self.judge.iter().map(|model| (Role::Judge, model, None, &self.judge_chat_template));
+        let candidates = self.candidates.iter().map(|CandidateFiles { model, adapter, chat, .. }| {
+            (Role::Candidate, model, adapter.as_deref(), chat)
+        });
+        let judge = self.judge.iter().map(|model| (Role::Judge, model, None, &self.judge_chat));
         let (mut models, mut loads) = (Vec::<(Role, ModelFiles)>::new(), IndexSet::new());
-        for (role, name, adapter, template) in candidates.chain(judge) {
+        for (role, name, adapter, chat) in candidates.chain(judge) {
             let known = models.iter().position(|(other, files)| *other == role && files.name == *name);
             let index = known.unwrap_or(models.len());
             if known.is_none() {
                 models.push((role, self.locate(name, adapter)?));
             }
-            if let Err(cause) = check_chat(&models[index].1, adapter, template, role) {
+            if let Err(cause) = check_chat(&models[index].1, adapter, chat, role) {
                 log::warn!("{name} will need further flags to run: {cause:#}");
             }
             loads.insert((index, adapter));
@@ -131,14 +130,8 @@ impl Transfer {
     }
 }
 
-fn check_chat(
-    files: &ModelFiles,
-    adapter: Option<&Path>,
-    template: &Option<PathBuf>,
-    role: Role,
-) -> Result<()> {
-    let options = ChatOptions { template: template.clone(), ..ChatOptions::default() };
-    let chat = load_chat(files, adapter, &options, role)?;
+fn check_chat(files: &ModelFiles, adapter: Option<&Path>, options: &ChatOptions, role: Role) -> Result<()> {
+    let chat = load_chat(files, adapter, options, role)?;
     match role {
         Role::Candidate => chat.check_tool_use(),
         Role::Judge => chat.check_instructions(),

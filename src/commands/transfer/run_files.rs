@@ -27,8 +27,8 @@ impl Transfer {
             [
                 ("--prompt", "prompts/prompt.txt", &candidate.prompt),
                 ("--judge-prompt", "prompts/judge-prompt.txt", &self.judge_prompt),
-                ("--chat-template", "templates/chat-template.jinja", &candidate.chat_template),
-                ("--judge-chat-template", "templates/judge-chat-template.jinja", &self.judge_chat_template),
+                ("--chat-template", "templates/chat-template.jinja", &candidate.chat.template),
+                ("--judge-chat-template", "templates/judge-chat-template.jinja", &self.judge_chat.template),
             ]
         });
         all.filter_map(|(flag, name, path)| Some((flag, name, path.as_ref()?))).collect()

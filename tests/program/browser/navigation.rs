@@ -10,7 +10,7 @@ use crate::common::scripted::three_passes;
 #[ignore = "needs Chromium and ChromeDriver"]
 fn search_reads_transcripts_and_back_returns_to_the_view_before() {
     let (scratch, browser) = (with_pages(), Browser::start());
-    for words in ["Tea Stall", "freeze lost"] {
+    for words in ["Tea Stall", "freeze lost", "stall tea freeze"] {
         browser.open(&scratch.path("run.html"));
         browser.click("input");
         browser.press(words.chars());

@@ -92,6 +92,32 @@ fn a_comparison_names_the_better_run_or_says_that_it_cannot() {
     scratch.write_run("few", &three_passes(&trials, false)[..2]);
     assert!(answer("good few").contains("Of 2 cases, good passed 2 (100%)"));
 
+    // On the case that all three have, the worse run ranks first.
+    let mut lucky = three_passes(&trials, true);
+    lucky[0] = three_passes(&trials, false).remove(0);
+    scratch.write_run("lucky", &lucky);
+    scratch.write_run("one", &lucky[..1]);
+    assert!(answer("lucky good one").contains(". good passed 1 of 1 case that all the runs have"));
+
+    // It lacks more cases than it gains, and has failed none.
+    let (mut base, mut cut) = (three_passes(&trials, false), three_passes(&trials, false));
+    for copy in 0..2 {
+        let more =
+            three_passes(&trials, false).into_iter().map(|(id, passes)| (format!("{id}.{copy}"), passes));
+        for (id, passes) in more {
+            cut.push((id.clone(), vec![Value::Null; 3]));
+            base.push((id, passes));
+        }
+    }
+    base[..12].clone_from_slice(&three_passes(&trials, true)[..12]);
+    scratch.write_run("base", &base);
+    scratch.write_run("cut", &cut);
+    assert!(
+        first_line(scratch.run("compare base cut"))
+            .ends_with("Trials that have no score could explain that.")
+    );
+    assert!(first_line(scratch.run("report cut")).ends_with("incomplete, with 144 trials unscored."));
+
     let patterns = scratch.run("compare good bad --json").json()["patterns"].take();
     assert!(patterns[0]["trials"][0] == 0 && patterns[0]["trials"][1].as_u64() > Some(0), "{patterns}");
     scratch.run("compare good bad").prints(patterns[0]["command"].as_str().unwrap());

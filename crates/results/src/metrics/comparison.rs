@@ -103,7 +103,9 @@ impl Pair {
 
     /// Whether the difference is significant only because unscored trials count as not passed.
     pub fn hangs_on_unscored(&self) -> bool {
-        self.p_corrected < SIGNIFICANCE && self.scored_flips().p_value() >= SIGNIFICANCE
+        let scored = self.scored_flips();
+        let is_reversed = (scored.gained > scored.lost) != (self.difference.value > 0.0);
+        self.p_corrected < SIGNIFICANCE && (scored.p_value() >= SIGNIFICANCE || is_reversed)
     }
 
     fn scored_flips(&self) -> Flips {

@@ -26,6 +26,10 @@ impl RunReport {
             self.suite_in_words(),
             self.trust()
         );
+        if summary.unscored > 0 {
+            answer +=
+                &format!(" The run is incomplete, with {} unscored.", counted(summary.unscored, "trial"));
+        }
         if let Some(corrected) = self.review.as_ref().and_then(|review| review.figure()) {
             answer += &format!(" The share, {corrected}.");
         }
@@ -40,9 +44,6 @@ impl RunReport {
 
     fn trust(&self) -> &'static str {
         match self.judge_status {
-            JudgeStatus::Fit if self.summary.unscored > 0 => {
-                "The judge passed its check, but the run is incomplete."
-            }
             JudgeStatus::Fit => "The judge that graded the replies passed its check.",
             JudgeStatus::Reference => "The judge that graded the replies could not be checked.",
             JudgeStatus::Accepted => "That rests on a judge that is not shown to be fit.",

@@ -153,10 +153,17 @@ impl<'a> Comparison<'a> {
 
     /// With `is_local`, the commands work in the current folder; otherwise they name no path.
     pub(super) fn patterns(&self, is_local: bool) -> Patterns {
-        let runs = self.runs.iter().zip(&self.summaries).map(|(report, summary)| CountedRun {
-            report,
-            summary,
-            argument: if is_local { report.argument() } else { report.record.run_id.clone() },
+        let runs = self.runs.iter().zip(&self.summaries).zip(&self.names).map(|((report, summary), name)| {
+            CountedRun {
+                report,
+                summary,
+                argument: match is_local {
+                    true => report.argument(),
+                    false if *name == report.folder_name() => name.clone(),
+                    // Two folders have one name.
+                    false => "RUN".to_owned(),
+                },
+            }
         });
         Patterns {
             runs: self.names.clone(),
@@ -207,15 +214,11 @@ fn corrected_difference(first: &RunReport, second: &RunReport) -> Option<Estimat
     (shape(first) == shape(second)).then(|| before.difference_to(after, &places))
 }
 
-/// A folder may have been copied or renamed, so its own name is taken, after its place if two are alike.
+/// The names of the runs' folders, after their places if two are alike.
 pub(super) fn distinct_names(runs: &[RunReport]) -> Vec<String> {
-    let name = |run: &RunReport| {
-        let folder = run.folder.canonicalize().unwrap_or_else(|_| run.folder.clone());
-        folder.file_name().unwrap_or_default().display().to_string()
-    };
-    let names: IndexSet<_> = runs.iter().map(name).collect();
+    let names: IndexSet<_> = runs.iter().map(RunReport::folder_name).collect();
     if names.len() == runs.len() {
         return Vec::from_iter(names);
     }
-    runs.iter().zip(1..).map(|(run, place)| format!("{place}:{}", name(run))).collect()
+    runs.iter().zip(1..).map(|(run, place)| format!("{place}:{}", run.folder_name())).collect()
 }

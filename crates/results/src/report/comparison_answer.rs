@@ -6,8 +6,11 @@ use super::answer::TERMS;
 use super::comparison::Comparison;
 use super::figures::{counted, in_all_trials, percent};
 use super::run_report::RunReport;
-use crate::metrics::{Estimate, Pair};
+use crate::metrics::{Estimate, Pair, SIGNIFICANCE};
 use crate::record::JudgeStatus;
+use crate::statistics::holm;
+
+const BY_REVIEWS: &str = "Corrected by people's reviews, ";
 
 impl Comparison<'_> {
     pub(super) fn answer(&self) -> Vec<String> {
@@ -47,11 +50,36 @@ impl Comparison<'_> {
         }
     }
 
-    /// `winner` is the better run of `pair`, if there is one.
-    fn verdict(&self, ground: &str, pair: &Pair, winner: Option<usize>) -> String {
-        match winner {
-            Some(winner) => {
-                let loser = if winner == pair.first { pair.second } else { pair.first };
+    /// Whether one run has only cases that the other failed. On those, any run gains by chance and cannot lose.
+    fn is_retry(&self, pair: &Pair) -> bool {
+        let retries = |run: usize, source: usize| {
+            let failed_in =
+                self.runs[run].record.ibb_local.as_ref().and_then(|own| own.selection.failed_in.as_ref());
+            failed_in == Some(&self.runs[source].record.run_id)
+        };
+        retries(pair.first, pair.second) || retries(pair.second, pair.first)
+    }
+
+    /// The better run of each pair and the worse, where the runs can tell. People's reviews outrank any judge.
+    fn outcomes(&self) -> Vec<(usize, usize)> {
+        let p_value = |pair: &Pair| pair.corrected.map_or(1.0, Estimate::p_value);
+        let p_values = holm(&Vec::from_iter(self.pairs.iter().map(p_value)));
+        let outcome = |(pair, p_value): (&Pair, f64)| {
+            let order = |winner| (winner, if winner == pair.first { pair.second } else { pair.first });
+            let Some(Estimate { low, high, .. }) = pair.corrected else {
+                return pair.winner().map(order);
+            };
+            let (winner, loser) =
+                order((low > 0.0).then_some(pair.second).or((high < 0.0).then_some(pair.first))?);
+            // Trials without a score are no fault of the model.
+            (p_value < SIGNIFICANCE && self.runs[loser].summary.unscored == 0).then_some((winner, loser))
+        };
+        self.pairs.iter().zip(p_values).filter(|(pair, _)| !self.is_retry(pair)).filter_map(outcome).collect()
+    }
+
+    fn verdict(&self, ground: &str, pair: &Pair) -> String {
+        match self.outcomes().first() {
+            Some(&(winner, loser)) => {
                 format!("{ground}{} is better than {}.", self.model(winner), self.model(loser))
             }
             None => format!(
@@ -77,41 +105,60 @@ impl Comparison<'_> {
             self.names[pair.second],
             passed(pair.second)
         );
-        // People's reviews outrank any judge.
-        if let Some(Estimate { low, high, .. }) = pair.corrected {
-            let winner = (low > 0.0).then_some(pair.second).or((high < 0.0).then_some(pair.first));
-            let verdict = self.verdict("Corrected by people's reviews, ", pair, winner);
+        if pair.corrected.is_some() {
+            let verdict = self.verdict(BY_REVIEWS, pair);
             return format!("{verdict} {counts}, before that correction{}.", self.title_suffix());
         }
         let cause = match pair.winner() {
+            _ if self.is_retry(pair) => {
+                "These are only cases that one of them had failed; run the whole suite to choose"
+            }
             Some(_) => "Chance is unlikely to explain that",
             None if pair.hangs_on_unscored() => "Trials that have no score could explain that",
             None => "Chance could explain that",
         };
-        format!("{} {counts}. {cause}.", self.verdict(self.ground(), pair, pair.winner()))
+        format!("{} {counts}. {cause}.", self.verdict(self.ground(), pair))
     }
 
     fn of_several(&self) -> String {
-        let ranked = self.ranked();
-        let leader = ranked[0];
-        let is_beaten = |run: &usize| {
-            let is_with_run = |pair: &&Pair| pair.first == *run || pair.second == *run;
-            self.pairs.iter().filter(is_with_run).any(|pair| pair.winner() == Some(leader))
+        let (mut ranked, outcomes) = (self.ranked(), self.outcomes());
+        let reviewed = self.pairs.iter().filter(|pair| pair.corrected.is_some()).count();
+        let (ground, caveat) = match reviewed {
+            0 => (self.ground(), ""),
+            all if all == self.pairs.len() => {
+                let rate = |run: &usize| {
+                    self.runs[*run]
+                        .review
+                        .as_ref()
+                        .and_then(|review| review.corrected)
+                        .map_or(0.0, |rate| rate.value)
+                };
+                ranked.sort_by(|a, b| rate(b).total_cmp(&rate(a)));
+                (BY_REVIEWS, " The count is from before that correction.")
+            }
+            _ => (self.ground(), " Where both of two runs have people's reviews, those decide instead."),
         };
-        let (beaten, rivals): (Vec<usize>, Vec<usize>) = ranked[1..].iter().copied().partition(is_beaten);
+        // The ranking covers only the cases that all share, which one small run can make few.
+        let is_unbeaten = |run: &usize| outcomes.iter().all(|(_, loser)| loser != run);
+        let leader = ranked.iter().copied().find(is_unbeaten).unwrap_or(ranked[0]);
+        let others = ranked.iter().copied().filter(|&run| run != leader);
+        let (beaten, rivals): (Vec<usize>, Vec<usize>) =
+            others.partition(|&run| outcomes.contains(&(leader, run)));
         let listed =
             |runs: &[usize]| Vec::from_iter(runs.iter().map(|&run| self.names[run].as_str())).join(", ");
-        let (ground, model, summary) = (self.ground(), self.model(leader), &self.summaries[leader]);
+        let (model, summary) = (self.model(leader), &self.summaries[leader]);
+        let is_part = summary.cases.len() < self.runs[leader].summary.cases.len();
         let figure = format!(
-            "passed {} of {} ({}) {}",
+            "passed {} of {}{} ({}) {}",
             summary.strict.count,
             counted(summary.strict.total, "case"),
+            if is_part { " that all the runs have" } else { "" },
             percent(summary.strict.rate()),
             in_all_trials(summary.passes)
         );
         if rivals.is_empty() {
             return format!(
-                "{ground}{model} is the best of the {} runs. It {figure}, and chance is unlikely to explain its lead.",
+                "{ground}{model} is the best of the {} runs. It {figure}, and chance is unlikely to explain its lead.{caveat}",
                 ranked.len()
             );
         }
@@ -121,7 +168,7 @@ impl Comparison<'_> {
             format!(" It is better than {}.", listed(&beaten))
         };
         format!(
-            "{ground}{} runs cannot tell which model is best. {model} {figure}, but is not clearly ahead of {}.{better}",
+            "{ground}{} runs cannot tell which model is best. {model} {figure}, but is not clearly ahead of {}.{better}{caveat}",
             if ground.is_empty() { "These" } else { "these" },
             listed(&rivals)
         )

@@ -128,7 +128,7 @@ impl Patterns {
         Self {
             title: format!("Failure patterns{}", if on_gates { " that the gates found" } else { "" }),
             note: format!(
-                "A trial counts under each of its faults, and the code is the gate's. For all {} patterns and the failed cases:",
+                "A trial counts under each of its faults, and the code is the gate's. For every pattern ({}) and the failed cases:",
                 rows.len()
             ),
             listing,

@@ -21,7 +21,7 @@ use crate::review::ReviewSummary;
 impl RunReport {
     /// The report that is passed on. It names no path, and says how to add a judge if the run has none.
     pub fn outline(&self) -> Outline {
-        self.with_advice(self.outline_naming(&self.record.run_id))
+        self.with_advice(self.outline_naming(&self.folder_name()))
     }
 
     /// The same report, with commands that work in the current folder.

@@ -61,6 +61,12 @@ impl RunReport {
         }
     }
 
+    /// The run's id today, which differs from the recorded one if the folder has been copied or renamed.
+    pub(super) fn folder_name(&self) -> String {
+        let folder = self.folder.canonicalize().unwrap_or_else(|_| self.folder.clone());
+        folder.file_name().unwrap_or_default().display().to_string()
+    }
+
     /// What a command in the current folder must call this run: its id under `results`, or else its path.
     pub fn argument(&self) -> String {
         let here = std::env::current_dir().unwrap_or_default();

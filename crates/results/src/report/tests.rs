@@ -85,11 +85,14 @@ fn the_answer_says_which_model_on_what_how_good_and_how_far_to_trust_it() {
     };
     assert_eq!(
         answer(true, |_| ()),
-        "tiny passed 1 of 8 cases (12%) in one trial each, on IndicBankBench. The judge passed its check, but the run is incomplete."
+        "tiny passed 1 of 8 cases (12%) in one trial each, on IndicBankBench. The judge that graded the replies passed its check. The run is incomplete, with 6 trials unscored."
     );
     let bound = "tiny passed at most 8 of 8 cases (100%) in one trial each, on IndicBankBench. That is an upper bound and not a score, since";
-    assert_eq!(answer(false, |_| ()), format!("{bound} the judge failed its check."));
-    assert_eq!(answer(false, RunRecord::remove_judge), format!("{bound} no judge has read the replies."));
+    assert!(answer(false, |_| ()).starts_with(&format!("{bound} the judge failed its check.")));
+    assert!(
+        answer(false, RunRecord::remove_judge)
+            .starts_with(&format!("{bound} no judge has read the replies."))
+    );
     // What an unfit judge objects to is no pattern.
     let patterns = [true, false].map(|fit| outline(Scope::Official, 8, fit, |_| ()).patterns.rows.len());
     assert_eq!(patterns, [1, 0]);

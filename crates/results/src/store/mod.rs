@@ -15,6 +15,7 @@ mod stored;
 mod tests;
 mod trials;
 
+pub use backup::is_partial_copy;
 pub(crate) use checksums::Checksums;
 pub use errors::{TrialError, read_errors};
 pub use folder::{RunFolder, read_record};

@@ -12,6 +12,16 @@ const OUTCOMES = {
 // "gold loan" finds gold_loan too.
 const searchable = (text) => text.toLowerCase().replace(/[\s_.-]+/g, " ").trim();
 const searchTexts = [];
+const termsOfSearch = new Map();
+
+// A phrase that some case has is searched for whole, so that an id does not match all that share its words.
+function searchTerms(search) {
+  if (!termsOfSearch.has(search)) {
+    const isPhrase = overview.cases.some((_, index) => searchText(index).includes(search));
+    termsOfSearch.set(search, isPhrase ? [search] : search.split(" "));
+  }
+  return termsOfSearch.get(search);
+}
 
 // The system prompt is left out, since every case has its words.
 function searchText(index) {
@@ -38,7 +48,7 @@ function matches(index, filters) {
     (runs.length > 0 || !(wanted("run") || wanted("outcome"))) &&
     (!Object.hasOwn(OUTCOMES, wanted("outcome")) || runs.every((run) => OUTCOMES[wanted("outcome")](row.charted[run]))) &&
     (!wanted("verdict") || runs.flatMap(codes).some((code) => wanted("verdict").split(",").includes(code))) &&
-    (!search || searchText(index).includes(search))
+    (!search || searchTerms(search).every((term) => searchText(index).includes(term)))
   );
 }
 
