@@ -95,7 +95,8 @@ fn every_released_config_gets_a_plan_or_is_refused_as_one_that_cannot_be_run() {
         if !folder.is_dir() {
             continue;
         }
-        let ran = scratch.run(&format!("run --dry-run --json --for 8xH200 --model {}", folder.display()));
+        // GLM-5.2 has 19 groups of layers that cannot be split, and in bf16 only one fits an H200.
+        let ran = scratch.run(&format!("run --dry-run --json --for 24xH200 --model {}", folder.display()));
         if ran.code == Some(2) {
             ran.says("describes a model that cannot be run");
             continue;
