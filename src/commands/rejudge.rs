@@ -14,7 +14,7 @@ use ibb_results::record::{
     self, Generation, IbbLocalRecord, Identity, PhaseUsage, RejudgedFrom, ReviewLog, RunRecord, Scope,
 };
 use ibb_results::report::RunReport;
-use ibb_results::store::{self, Played, RunFolder, ScoreNotes, TrialKey};
+use ibb_results::store::{self, Played, RunFolder, ScoreNotes, StoredRun, TrialKey};
 use serde_json::json;
 
 use super::stored_cases::StoredCases;
@@ -124,11 +124,8 @@ fn check_target(
         target.display()
     );
     // Its scores and reviews would be kept, and would pass for verdicts under the new rule.
-    let is_outdated = |key: &TrialKey| {
-        let plays = store::read_played(&target, *key).zip(run.played(*key));
-        plays.is_some_and(|(copy, source)| is_same_trial(&copy, &source))
-            && has_same_rule(&target, *key, cases) == Some(false)
-    };
+    let is_outdated =
+        |&key: &TrialKey| is_copied(run, &target, key) && has_same_rule(&target, key, cases) == Some(false);
     if let Some(key) = store::trial_keys(&earlier).find(is_outdated) {
         bail!("{} was judged by another rule for the case {}; {remedy}", target.display(), key.case_id);
     }
@@ -225,12 +222,15 @@ fn is_same_trial(copy: &Played, source: &Played) -> bool {
     copy.fingerprint() == source.fingerprint() && text(&copy.transcript) == text(&source.transcript)
 }
 
+/// Whether `target` holds the trial as the stored run has it.
+fn is_copied(run: &StoredRun, target: &Path, key: TrialKey) -> bool {
+    let plays = store::read_played(target, key).zip(run.played(key));
+    plays.is_some_and(|(copy, source)| is_same_trial(&copy, &source))
+}
+
 /// Whether the stored run has trials that an earlier command has not copied.
 fn has_grown(stored: &StoredCases, folder: &RunFolder, earlier: &RunRecord, record: &RunRecord) -> bool {
-    let is_new = |key| {
-        let is_copied = |source: &Played| folder.played(key).is_some_and(|copy| is_same_trial(&copy, source));
-        stored.run.played(key).is_some_and(|source| !is_copied(&source))
-    };
+    let is_new = |key| !is_copied(&stored.run, folder.path(), key) && stored.run.played(key).is_some();
     (&earlier.case_ids, earlier.passes) != (&record.case_ids, record.passes)
         || store::trial_keys(record).any(is_new)
 }
@@ -248,11 +248,7 @@ fn would_lose(
         .filter(|&key| store::read_score(folder.path(), key).is_some());
     scored.any(|key| {
         let is_wanted = key.pass <= record.passes && record.case_ids.iter().any(|id| id == key.case_id);
-        !is_wanted
-            || !folder
-                .played(key)
-                .zip(run.played(key))
-                .is_some_and(|(copy, source)| is_same_trial(&copy, &source))
+        !is_wanted || !is_copied(run, folder.path(), key)
     })
 }
 

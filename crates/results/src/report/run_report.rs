@@ -89,10 +89,6 @@ impl RunReport {
         }
     }
 
-    pub(crate) fn transcript_id(&self, key: TrialKey) -> Option<String> {
-        store::read_transcript(&self.folder, key).map(|transcript| record::transcript_id(&transcript))
-    }
-
     pub(super) fn reviewed(&self, key: TrialKey) -> Option<&ReviewedTrial> {
         self.review
             .as_ref()?

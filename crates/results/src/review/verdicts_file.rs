@@ -143,7 +143,7 @@ fn read_row<'a>(
     let pass = pass
         .with_context(|| format!("`pass` is {:?}, and must be a number from 1 to {passes}", cell("pass")))?;
     let key = TrialKey { case_id: &case_id, pass };
-    let transcript_id = report.transcript_id(key).unwrap_or_default();
+    let transcript_id = store::read_transcript_id(&report.folder, key).unwrap_or_default();
     let play_fingerprint = store::read_trace(&report.folder, key).map(|trace| trace.header.play_fingerprint);
     ensure!(
         cell("transcript_id").is_empty() || cell("transcript_id").eq_ignore_ascii_case(&transcript_id),

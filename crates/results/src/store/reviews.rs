@@ -17,13 +17,17 @@ pub fn read_reviews(run: &Path) -> Result<ReviewLog> {
     if path.exists() { input::read_json(&path) } else { Ok(ReviewLog::default()) }
 }
 
+pub(crate) fn read_transcript_id(run: &Path, key: TrialKey) -> Option<String> {
+    read_transcript(run, key).map(|transcript| transcript_id(&transcript))
+}
+
 /// Whether the review's trial still has the transcript that was read, from the same version of its case.
 pub(crate) fn is_as_reviewed(run: &Path, review: &Review) -> bool {
     let key = TrialKey { case_id: &review.case_id, pass: review.pass };
     let is_same_play = |fingerprint: &String| {
         read_trace(run, key).is_some_and(|trace| trace.header.play_fingerprint == *fingerprint)
     };
-    read_transcript(run, key).is_some_and(|transcript| transcript_id(&transcript) == review.transcript_id)
+    read_transcript_id(run, key).is_some_and(|id| id == review.transcript_id)
         && review.play_fingerprint.as_ref().is_none_or(is_same_play)
 }
 
