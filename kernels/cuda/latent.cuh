@@ -102,39 +102,19 @@ template <unsigned HEADS> struct LatentWork {
 
 // A warp takes one head, and each of its lanes scores one key at a time.
 KERNEL(latent_attention_plain, ATTENTION_THREADS, 1, LatentArgs) {
-    constexpr unsigned OWN_COLUMNS = MAX_HEAD_SIZE / WARP;
     const LatentWork<ATTENTION_THREADS / WARP> work(args);
     const unsigned lane = threadIdx.x % WARP, head = work.first_head + threadIdx.x / WARP;
     if (head >= args.heads) return;
-    float sums[OWN_COLUMNS] = {}, max_score = minus_infinity(), total = 0;
+    WarpSoftmax softmax;
     for (unsigned first = work.first_key; first < work.end_key; first += WARP) {
         const float score = first + lane < work.end_key
                                 ? key_score(work.query(head), work.key(first + lane), args.pages.size) * args.scale
                                 : minus_infinity();
-        const float new_max = fmaxf(max_score, warp_max(score)), reference = reference_score(new_max);
-        const float correction = exp2f(max_score - reference), own_weight = exp2f(score - reference);
-        max_score = new_max;
-        total = fmaf(total, correction, warp_sum(own_weight));
-#pragma unroll
-        for (unsigned i = 0; i < OWN_COLUMNS; i++) sums[i] *= correction;
-        for (unsigned key = 0; key < WARP; key++) {
-            const float weight = __shfl_sync(ALL_LANES, own_weight, key);
-            const bf16* latent = work.key(first + key);
-#pragma unroll
-            for (unsigned i = 0; i < OWN_COLUMNS; i++) {
-                if (i * WARP + lane < args.rank) sums[i] = fmaf(weight, bf16_to_f32(latent[i * WARP + lane]), sums[i]);
-            }
-        }
+        softmax.add(score, args.rank, [&](unsigned key) { return work.key(first + key); });
     }
-#pragma unroll
-    for (unsigned i = 0; i < OWN_COLUMNS; i++) {
-        const unsigned column = i * WARP + lane;
-        if (column >= args.rank) continue;
-        if (args.parts == 1) {
-            work.out(head)[column] = f32_to_bf16(sums[i] / total);
-        } else {
-            work.partial(head)[column] = sums[i];
-        }
+    if (args.parts == 1) {
+        softmax.write_result(work.out(head), args.rank, 0);
+    } else {
+        softmax.write_partial(work.partial(head), args.rank);
     }
-    if (args.parts > 1 && lane < 2) work.partial(head)[args.rank + lane] = lane == 0 ? max_score : total;
 }
