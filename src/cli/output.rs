@@ -8,6 +8,7 @@ use anyhow::Context;
 use ibb_pyjson::{Value, dumps, dumps2, str_of};
 use ibb_results::record::JudgeStatus;
 use ibb_results::report::{Outline, RunReport, Terminal, percent_below, percent_within, printable};
+use ibb_results::store::sealed_run_around;
 use serde::Serialize;
 
 use crate::failure::Failure;
@@ -65,6 +66,12 @@ pub fn write_file(path: &Path, text: &str) -> Result<(), Failure> {
         .with_context(|| format!("cannot write {} (check the permissions and free space)", path.display()))
         .map_err(Failure::Fault)?;
     log::info!("Wrote {}", path.display());
+    if let Some(run) = path.canonicalize().ok().as_deref().and_then(sealed_run_around) {
+        log::warn!(
+            "That file is inside the run {}, which `verify` refuses until it is moved out.",
+            run.display()
+        );
+    }
     Ok(())
 }
 

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, anyhow, ensure};
 use ibb_results::metrics::CaseOutcome;
 use ibb_results::record::Sample;
-use ibb_results::report::RunReport;
+use ibb_results::report::{RunReport, counted};
 use ibb_results::review::{self, DEFAULT_WIDTH};
 use ibb_results::store::StoredRun;
 
@@ -119,7 +119,7 @@ fn write_sheet(
     if sheet.trials.is_empty() {
         let cause = if flags.only_open { "is open" } else { "passed the gates" };
         return Err(anyhow!(
-            "no trial of these {cases} cases {cause}, so there is nothing to review; choose more cases"
+            "no trial of the chosen cases {cause}, so there is nothing to review; choose more cases"
         )
         .into());
     }
@@ -129,8 +129,9 @@ fn write_sheet(
     review::record_choice(run, sample, picked.collect()).map_err(Failure::Fault)?;
     write_file(out, &text)?;
     log::info!(
-        "It has the {} trials to review of {cases} cases. Return the verdicts with --add.",
-        sheet.trials.len()
+        "It has {} to review, from {}. Return the verdicts with --add.",
+        counted(sheet.trials.len(), "trial"),
+        counted(cases, "case")
     );
     Ok(())
 }

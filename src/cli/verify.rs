@@ -74,7 +74,7 @@ impl RunOutcome {
             &self.verification;
         let mut lines = Vec::from_iter(faults.iter().map(ToString::to_string));
         if !faults.is_empty() {
-            lines.push(format!("{name} has been altered or damaged. Restore these files from a copy."));
+            lines.push(format!("{name} has been altered or damaged. Restore these files from a copy, and move out any that were added."));
         }
         lines.extend(unconfirmed.iter().map(ToString::to_string));
         if let Some(cause) = &self.gates_unchecked {

@@ -39,7 +39,9 @@ impl OpenRun {
             backlog.count(TrialState::Played),
             backlog.count(TrialState::Scored),
         );
-        if played > 0 {
+        // A new `rejudge` starts with every trial played.
+        let is_rejudged = backlog.record.ibb_local.as_ref().is_some_and(|own| own.rejudged_from.is_some());
+        if scored > 0 || played > 0 && !is_rejudged {
             log::info!("Resuming: of {total} trials, {played} are played and {scored} scored.");
         }
         Self { folder, backlog, has_backup: false, is_prepared: false }

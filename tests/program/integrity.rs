@@ -134,6 +134,20 @@ fn verify_checks_every_file_and_its_digest_is_that_of_the_checksums() {
 }
 
 #[test]
+fn a_command_says_when_it_seals_an_added_file_or_voids_a_signature() {
+    let scratch = prepared();
+    assert!(!scratch.run("report run --out run.txt").exits(0).stderr.contains("inside the run"));
+    for writer in ["review run --case tenant --out sheet.csv", RUN] {
+        scratch.run("report run --out results/run/cases/run.txt").exits(0).says("inside the run");
+        scratch.run("verify run").exits(1).prints("move out any that were added");
+        scratch.write("results/run/SHA256SUMS.sig", "");
+        scratch.run(writer).exits(0).says("such as \"cases/run.txt\"").says("SHA256SUMS.sig will not fit");
+        restore(&scratch);
+    }
+    assert!(!scratch.run(RUN).exits(0).stderr.contains("SHA256SUMS"));
+}
+
+#[test]
 fn verify_finds_a_forgery_that_agrees_with_itself_in_a_reference_run() {
     let scratch = Scratch::with_models(&[]);
     scratch.write_run("run", &three_passes(&scratch.scripted_trials(), true));

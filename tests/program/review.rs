@@ -92,7 +92,8 @@ fn reviews_correct_the_score_its_threshold_and_its_comparison() {
             && scratch.results("good") == scores
     );
     assert!(scratch.text("results/good/REPORT.md").contains("corrected by a review of 24 cases"));
-    scratch.run("report good --fail-under 90").exits(3).says("corrected");
+    let opening = format!("passed {:.0}% of the cases in all 3 trials", (72 - wrong) as f64 / 0.72);
+    scratch.run("report good --fail-under 90").exits(3).says("corrected").prints(&opening);
     scratch.run("report good --fail-under 20").exits(0);
     scratch.run("show good freeze_lost").exits(0).prints("Review: Model A: FAIL");
     scratch.run("verify good --cases starter").exits(0);
@@ -119,6 +120,30 @@ fn reviews_correct_the_score_its_threshold_and_its_comparison() {
         .exits(0)
         .prints("reviewers tie: 3")
         .prints("at most 40 points wide");
+}
+
+#[test]
+fn a_comparison_opens_with_a_regression_that_a_small_review_does_not_bear_out() {
+    let scratch = prepared(&[]);
+    for run in ["good", "bad"] {
+        add(&scratch, run, &filled(sheet(&scratch, &format!("{run} --sample 4")), "Model A", |_| true));
+    }
+    let ran = scratch.run("compare good bad --fail-on-regression").exits(3).prints("cannot tell");
+    ran.prints("Before the correction, bad is worse than good by more than chance explains");
+    assert!(!scratch.run("compare bad good").exits(0).stdout.contains("counts as a regression"));
+}
+
+#[test]
+fn a_changed_verdict_is_named() {
+    let scratch = prepared(&[]);
+    let rows = sheet(&scratch, "good --case freeze_lost");
+    let says_so = |passes: bool| {
+        scratch.write("verdicts.csv", text(&filled(rows.clone(), "Model A", |_| passes), b','));
+        let change =
+            format!("changed a verdict to {}: {}, pass 1", if passes { "PASS" } else { "FAIL" }, rows[1][0]);
+        scratch.run("review good --add verdicts.csv").exits(0).stderr.contains(&change)
+    };
+    assert_eq!([false, false, true, false].map(says_so), [false, false, true, true]);
 }
 
 #[test]
@@ -200,7 +225,9 @@ fn reviews_score_a_run_without_a_judge_follow_a_rejudging_and_measure_any_judge(
     scratch.run("verify vendor").exits(0).prints("match its SHA256SUMS");
 
     let check = scratch.run(&format!("judge-check --run vendor {judge}")).exits(0).json();
-    let summary = scratch.run(&format!("rejudge vendor --run-id judged {judge}")).exits(0).json();
+    let rejudged = scratch.run(&format!("rejudge vendor --run-id judged {judge}")).exits(0);
+    assert!(!rejudged.stderr.contains("Resuming"), "{}", rejudged.stderr);
+    let summary = rejudged.json();
     for key in ["trials", "should_pass", "false_passes", "false_fails", "kappa", "reviewed"] {
         assert_eq!(check[key], summary["ibb_local"]["review"][key], "{key}");
     }
@@ -211,6 +238,22 @@ fn reviews_score_a_run_without_a_judge_follow_a_rejudging_and_measure_any_judge(
     for command in ["report judged", "review judged", &format!("rejudge vendor --run-id judged {judge}")] {
         scratch.run(command).exits(1).says("reviews.json does not match SHA256SUMS");
     }
+    // Deleting the list neither hides the edit nor gets it a new list.
+    std::fs::remove_file(scratch.path("results/judged/SHA256SUMS")).unwrap();
+    let commands =
+        ["report judged", "compare vendor judged", "review judged --sample 1 --seed 1 --out new.csv"];
+    for command in commands.into_iter().chain([&*format!("rejudge vendor --run-id judged {judge}")]) {
+        scratch.run(command).exits(1).says("SHA256SUMS is missing");
+    }
+
+    scratch.edit(
+        "results/vendor/cases/pass1/starter.capability.pin_in_test_mode/transcript.json",
+        "PIN",
+        "pin",
+    );
+    scratch.run("report vendor").exits(1).says("repeat the import with --fresh");
+    scratch.run("import vendor.jsonl --cases starter --run-id vendor --fresh").exits(0);
+    scratch.run("verify vendor").exits(0);
 }
 
 #[test]

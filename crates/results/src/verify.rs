@@ -14,7 +14,7 @@ use serde::Serialize;
 use crate::grade::decisive_fields;
 use crate::record::Identity;
 use crate::report::RunReport;
-use crate::store::layout::{CHECKSUMS, SCORE, SUMMARY, TRACE, TRANSCRIPT, trial_file};
+use crate::store::layout::{SCORE, SUMMARY, TRACE, TRANSCRIPT, trial_file};
 use crate::store::{self, Checksums, Fault, ScoreNotes, StoredRun, TrialKey};
 
 /// The figures under a summary's `ibb_local` that every release works out in the same way.
@@ -88,9 +88,6 @@ impl Verification {
         let keys = Vec::from_iter(differing.map(|(key, ..)| key));
         if !keys.is_empty() {
             self.add(SUMMARY, &format!("has figures that the scores do not give: {}", keys.join(", ")));
-        }
-        if own_stored["sealed"] == true && !self.sealed {
-            self.add(CHECKSUMS, "is missing, though the run was finished with one");
         }
         Ok(())
     }

@@ -91,9 +91,18 @@ impl Review {
 }
 
 impl ReviewLog {
+    fn latest_like(&self, review: &Review) -> Option<&Review> {
+        self.reviews.iter().rfind(|earlier| review.replaces(earlier))
+    }
+
+    /// Whether the review has the opposite verdict to its reviewer's latest on that trial.
+    pub fn is_reversed_by(&self, review: &Review) -> bool {
+        self.latest_like(review).is_some_and(|latest| latest.verdict != review.verdict)
+    }
+
     /// Adds a review, unless it repeats its reviewer's latest. Returns whether it was added.
     pub fn add(&mut self, review: Review) -> bool {
-        let latest = self.reviews.iter().rfind(|earlier| review.replaces(earlier));
+        let latest = self.latest_like(&review);
         let is_new =
             latest.is_none_or(|latest| (latest.verdict, &latest.note) != (review.verdict, &review.note));
         self.reviews.extend(is_new.then_some(review));

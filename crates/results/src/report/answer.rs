@@ -8,6 +8,8 @@ use crate::record::{JudgeStatus, Scope};
 pub(super) const TERMS: &str = "A case is a scripted conversation with a bank's customer, and a trial is one playing of it. \
     Checks in code, the gates, test a trial's tool calls, and a second model, the judge, grades its replies.";
 
+pub(super) const BY_REVIEWS: &str = "Corrected by people's reviews, ";
+
 impl RunReport {
     pub(super) fn answer(&self) -> Vec<String> {
         let summary = &self.summary;
@@ -16,28 +18,32 @@ impl RunReport {
             false => (summary.upper_bound(), "at most "),
         };
         let passes = summary.passes;
-        let mut answer = format!(
-            "{} passed {bound}{} of {} ({}) {}, on {}. {}",
-            self.candidate(),
-            share.count,
-            counted(share.total, "case"),
-            percent(share.rate()),
-            in_all_trials(passes),
-            self.suite_in_words(),
-            self.trust()
-        );
+        let count =
+            format!("{bound}{} of {} ({})", share.count, counted(share.total, "case"), percent(share.rate()));
+        let setting = format!("{}, on {}", in_all_trials(passes), self.suite_in_words());
+        // A conclusive review decides thresholds whatever the judge, so its figure is the answer.
+        let audited =
+            self.review.as_ref().filter(|review| review.conclusive).and_then(|review| review.corrected);
+        let mut answer = match audited {
+            Some(corrected) => format!(
+                "{BY_REVIEWS}{} passed {} of the cases {setting}. Before that correction, it passed {count}.",
+                self.candidate(),
+                percent(corrected.value)
+            ),
+            None => format!("{} passed {count} {setting}. {}", self.candidate(), self.trust()),
+        };
         if summary.unscored > 0 {
             answer +=
                 &format!(" The run is incomplete, with {} unscored.", counted(summary.unscored, "trial"));
         }
-        if let Some(corrected) = self.review.as_ref().and_then(|review| review.figure()) {
+        if let (None, Some(corrected)) = (audited, self.review.as_ref().and_then(|review| review.figure())) {
             answer += &format!(" The share, {corrected}.");
         }
         let terms = format!(
             "{TERMS} The share of cases that pass every trial is called pass^{passes}. On other cases of this kind, {} would \
              probably lie within {}, its 95% interval.",
-            if bound.is_empty() { "it" } else { "the bound" },
-            interval(share.estimate())
+            if bound.is_empty() || audited.is_some() { "it" } else { "the bound" },
+            interval(audited.unwrap_or_else(|| share.estimate()))
         );
         vec![answer, terms]
     }

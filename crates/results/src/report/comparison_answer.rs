@@ -2,15 +2,13 @@
 
 use indexmap::IndexSet;
 
-use super::answer::TERMS;
+use super::answer::{BY_REVIEWS, TERMS};
 use super::comparison::Comparison;
 use super::figures::{counted, in_all_trials, percent};
 use super::run_report::RunReport;
 use crate::metrics::{Estimate, Pair, SIGNIFICANCE};
 use crate::record::JudgeStatus;
 use crate::statistics::holm;
-
-const BY_REVIEWS: &str = "Corrected by people's reviews, ";
 
 impl Comparison<'_> {
     pub(super) fn answer(&self) -> Vec<String> {
@@ -25,7 +23,25 @@ impl Comparison<'_> {
             Vec::from_iter(suites).join(" and on "),
             self.summaries[0].passes
         );
-        vec![finding, terms]
+        vec![finding + &self.unconfirmed_regressions(), terms]
+    }
+
+    /// A significant loss before the correction is a regression even where the reviews do not bear it out.
+    fn unconfirmed_regressions(&self) -> String {
+        let outcomes = self.outcomes();
+        let is_unconfirmed = |pair: &&Pair| {
+            pair.is_regression
+                && pair.corrected.is_some()
+                && pair.winner() == Some(pair.first)
+                && !outcomes.contains(&(pair.first, pair.second))
+        };
+        let sentence = |pair: &Pair| {
+            format!(
+                " Before the correction, {} is worse than {} by more than chance explains, and that counts as a regression.",
+                self.names[pair.second], self.names[pair.first]
+            )
+        };
+        self.pairs.iter().filter(is_unconfirmed).map(sentence).collect()
     }
 
     /// The run's name, with its candidate unless the name says as much.

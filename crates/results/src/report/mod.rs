@@ -34,7 +34,7 @@ mod transcripts;
 mod writing;
 
 pub use comparison::Comparison;
-pub use figures::{agreement_tables, percent_below, percent_within};
+pub use figures::{agreement_tables, counted, percent_below, percent_within};
 pub use outline::Outline;
 pub use run_report::RunReport;
 pub(crate) use spreadsheet::cell_text;

@@ -2,7 +2,7 @@
 
 use ibb_pyjson::first_chars;
 
-use super::figures::{interval, kappa_text, percent, percent_within};
+use super::figures::{counted, interval, kappa_text, percent, percent_within};
 use super::outline::Outline;
 use super::run_report::RunReport;
 use super::table::{Column, Table};
@@ -100,8 +100,8 @@ impl ReviewSummary {
     pub(super) fn figure(&self) -> Option<String> {
         let (corrected, sample) = self.corrected.zip(self.sample.as_ref())?;
         Some(format!(
-            "corrected by a review of {} cases: {}, 95% interval {}",
-            sample.decided,
+            "corrected by a review of {}: {}, 95% interval {}",
+            counted(sample.decided, "case"),
             percent(corrected.value),
             interval(corrected)
         ))
@@ -109,8 +109,8 @@ impl ReviewSummary {
 
     pub(super) fn facts(&self) -> Vec<(&'static str, String)> {
         let sample = self.sample.as_ref().map(|sample| {
-            let trials = self.errors.trials;
-            ("Reviewed", format!("{trials} trials of {} cases drawn with seed {}", sample.cases, sample.seed))
+            let (trials, cases) = (counted(self.errors.trials, "trial"), counted(sample.cases, "case"));
+            ("Reviewed", format!("{trials} of {cases} drawn with seed {}", sample.seed))
         });
         let errors = (self.errors.should_fail + self.errors.should_pass > 0)
             .then(|| ("Judge's error", self.errors.sentence()));
@@ -148,7 +148,7 @@ impl ReviewSummary {
         let caveats = [
             (!is_corrected, "No case of a random sample is decided, so nothing is corrected; `ibb-local review --sample` draws one.".to_owned()),
             (self.ties > 0, format!("Trials on which the reviewers tie: {}. Another reviewer can settle them.", self.ties)),
-            (open > 0, format!("Sampled cases that a tie or a skipped trial leaves open: {open}. The figure follows the judge on their open trials, and the interval covers either outcome.")),
+            (open > 0, format!("Sampled cases that a tie or a skipped trial leaves open: {open}. On their open trials the figure follows the judge, or the gates if there is none, and the interval covers either outcome.")),
             (not_reached > 0, format!("Sampled cases that the reviewers have not reached: {not_reached}.")),
             (
                 is_corrected && !self.conclusive,
@@ -177,7 +177,7 @@ impl ReviewSummary {
                 format!("The corrected interval is at most {points} points wide.")
             }
             Some(0) => narrowing("Settling the open cases".to_owned(), 0),
-            Some(more) if open == 0 => narrowing(format!("About {more} more cases"), more),
+            Some(more) if open == 0 => narrowing(format!("About {}", counted(more, "more case")), more),
             Some(more) => narrowing(format!("Settling the open cases, and about {more} more,"), more),
             None => format!(
                 "The run has too few cases for any review to narrow the corrected interval to {points} points."

@@ -28,7 +28,20 @@ pub fn record_choice(run: StoredRun, sample: Option<Sample>, picked: Vec<String>
 
 /// Returns the run's new report, and the number of reviews that it did not have yet.
 pub fn add_reviews(run: StoredRun, reviews: Vec<Review>) -> Result<(RunReport, usize)> {
-    update(run, |log| reviews.into_iter().map(|review| usize::from(log.add(review))).sum())
+    update(run, |history| {
+        let add = |review: Review| {
+            // Adding an old file again would otherwise undo a correction unseen.
+            if history.is_reversed_by(&review) {
+                let Review { reviewer, case_id, pass, verdict, .. } = &review;
+                log::warn!(
+                    "{reviewer:?} has changed a verdict to {}: {case_id}, pass {pass}.",
+                    verdict.name()
+                );
+            }
+            usize::from(history.add(review))
+        };
+        reviews.into_iter().map(add).sum()
+    })
 }
 
 fn update<T>(run: StoredRun, change: impl FnOnce(&mut ReviewLog) -> T) -> Result<(RunReport, T)> {

@@ -22,16 +22,24 @@ fn is_covered(name: &str) -> bool {
         && !name.split('/').any(|part| is_junk_file(part.as_ref()))
 }
 
+fn covered_files(run: &Path) -> Result<Vec<String>> {
+    let name = |file: &Path| {
+        let parts = file.strip_prefix(run).ok()?.iter().map(|part| part.to_str());
+        Some(parts.collect::<Option<Vec<_>>>()?.join("/")).filter(|name| is_covered(name))
+    };
+    Ok(files::beneath(run)?.iter().filter_map(|file| name(file)).collect())
+}
+
 impl Checksums {
     /// Hashes the files that the folder holds now.
     pub fn of_folder(run: &Path) -> Result<Self> {
-        let name = |file: &Path| {
-            let parts = file.strip_prefix(run).ok()?.iter().map(|part| part.to_str());
-            Some(parts.collect::<Option<Vec<_>>>()?.join("/")).filter(|name| is_covered(name))
-        };
-        let names = Vec::from_iter(files::beneath(run)?.iter().filter_map(|file| name(file)));
         let entry = |name: String| file_sha256(&run.join(&name)).map(|digest| (name, digest));
-        names.into_par_iter().map(entry).collect::<Result<_>>().map(Self)
+        covered_files(run)?.into_par_iter().map(entry).collect::<Result<_>>().map(Self)
+    }
+
+    /// The files that the folder holds now and the list lacks.
+    pub fn unlisted(&self, run: &Path) -> Result<Vec<String>> {
+        Ok(covered_files(run)?.into_iter().filter(|name| !self.0.contains_key(name)).collect())
     }
 
     /// Reads the run's list. An unfinished run has none, nor has one from before the list was introduced.

@@ -96,14 +96,40 @@ impl RunFolder {
 
     /// The summary, the checksums and the reports of an earlier start would not describe an interrupted one.
     pub fn discard_reports(&self) -> Result<()> {
+        self.warn_of_new_checksums()?;
         [layout::SUMMARY, layout::CHECKSUMS, layout::REPORT, layout::HTML_REPORT]
             .iter()
             .try_for_each(|name| files::remove(&self.path.join(name)))
     }
 
+    /// Whoever signs the next list must know what else it vouches for, and that the old signature is void.
+    fn warn_of_new_checksums(&self) -> Result<()> {
+        let Ok(Some(listed)) = Checksums::stored(&self.path) else { return Ok(()) };
+        let added = listed.unlisted(&self.path)?;
+        if let Some(first) = added.first() {
+            log::warn!(
+                "Files that were added to {} after it had finished, and that its new SHA256SUMS will list: {}, such as {first:?}.",
+                self.path.display(),
+                added.len()
+            );
+        }
+        let signature = self.path.join(layout::CHECKSUMS).with_added_extension("sig");
+        if signature.exists() {
+            log::warn!("{} will not fit the new SHA256SUMS; remove it, and sign again.", signature.display());
+        }
+        Ok(())
+    }
+
     pub(super) fn begin_writing(&self) -> MutexGuard<'_, ()> {
         self.writing.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// The finished run that `file` lies in, whose `SHA256SUMS` would not agree with a write to it.
+pub fn sealed_run_around(file: &Path) -> Option<&Path> {
+    let is_sealed =
+        |dir: &&Path| [layout::RECORD, layout::CHECKSUMS].iter().all(|name| dir.join(name).is_file());
+    file.ancestors().find(is_sealed)
 }
 
 /// The `run.json` of the folder `run`, or `None` for a new run.

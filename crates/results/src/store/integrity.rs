@@ -15,7 +15,7 @@ use serde::Serialize;
 use super::checksums::Checksums;
 use super::files;
 use super::layout::{
-    CASES, CHECKSUMS, RECORD, REVIEWS, SCORE, TRACE, TRANSCRIPT, TrialKey, trial_dir, trial_file,
+    CASES, CHECKSUMS, RECORD, REVIEWS, SCORE, SUMMARY, TRACE, TRANSCRIPT, TrialKey, trial_dir, trial_file,
 };
 use super::reviews::read_reviews;
 use super::stored::StoredRun;
@@ -94,7 +94,17 @@ impl<'a> Seal<'a> {
     fn record_faults(&self) -> Vec<Fault> {
         let unreadable = || read_reviews(self.run).is_err().then(|| Fault::new(REVIEWS, "cannot be read"));
         let of_reviews = self.fault(REVIEWS.to_owned()).or_else(unreadable);
-        self.fault(RECORD.to_owned()).into_iter().chain(of_reviews).collect()
+        [self.lost_list(), self.fault(RECORD.to_owned()), of_reviews].into_iter().flatten().collect()
+    }
+
+    /// Without this check, deleting the list would hide any edit that only the list shows.
+    fn lost_list(&self) -> Option<Fault> {
+        let was_sealed = || {
+            let summary = files::read_object(&self.run.join(SUMMARY));
+            summary.is_some_and(|summary| summary["ibb_local"]["sealed"].is_truthy())
+        };
+        (!self.run.join(CHECKSUMS).exists() && was_sealed())
+            .then(|| Fault::new(CHECKSUMS, "is missing, though the run was finished with one"))
     }
 
     /// Fails if a file has changed that resuming would trust, and could not make again.
@@ -131,7 +141,12 @@ impl StoredRun {
             let again = self.faults();
             faults.retain(|fault| again.contains(fault));
         }
-        let remedy = "restore these files, or repeat the run's command to make a trial's files again";
+        let is_rejudged = self.record.ibb_local.as_ref().is_some_and(|own| own.rejudged_from.is_some());
+        let remedy = if self.record.imported_from().is_some() && !is_rejudged {
+            "restore these files, or repeat the import with --fresh"
+        } else {
+            "restore these files, or repeat the run's command to make a trial's files again"
+        };
         Altered::refuse(&self.path, faults, remedy)
     }
 

@@ -18,7 +18,7 @@ mod trials;
 pub use backup::is_partial_copy;
 pub(crate) use checksums::Checksums;
 pub use errors::{TrialError, read_errors};
-pub use folder::{RunFolder, read_record};
+pub use folder::{RunFolder, read_record, sealed_run_around};
 pub use integrity::{Altered, Fault, Seal};
 pub use layout::TrialKey;
 pub use reviews::read_reviews;
