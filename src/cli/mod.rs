@@ -74,7 +74,7 @@ enum Command {
     Import(import::Arguments),
     /// Have people review a sample of a run, and correct its score for the judge's error
     Review(Box<review::Arguments>),
-    /// Measure a judge on transcripts with plain right answers, or on a run's reviewed trials
+    /// Measure a judge on transcripts with known verdicts, or on a run's reviewed trials
     JudgeCheck(Box<judge_check::Arguments>),
     /// Play some of a run's trials again, and say whether they come out the same
     Replay(Box<replay::Arguments>),

@@ -1,4 +1,4 @@
-//! `judge-check`: how often a judge is wrong where the right answer is plain.
+//! `judge-check`: how often a judge is wrong on the built-in transcripts.
 
 use std::convert::Infallible;
 
@@ -25,7 +25,7 @@ pub struct JudgeCheck {
     judge_revision: Option<String>,
     backend: String,
     settings: Identity,
-    /// Whether at most a fifth of its answers are wrong or missing. The tuning set does not decide that.
+    /// Whether at most a fifth of its answers on each part are wrong or missing. The tuning set does not decide that.
     fit: Option<bool>,
     /// Errors on the transcripts that should fail.
     false_pass: Errors,
@@ -36,6 +36,10 @@ pub struct JudgeCheck {
     /// Errors on the others that should fail.
     false_pass_when_plain: Errors,
     by_kind: Vec<Kind>,
+    /// Errors on the short transcripts that were written for the set.
+    written: ErrorsBothWays,
+    /// Errors on those that real models played.
+    played: ErrorsBothWays,
     /// The transcripts that got no answer, which count in no rate.
     pub unanswered: usize,
     transcripts: Vec<Answer>,
@@ -49,10 +53,16 @@ struct Errors {
 }
 
 #[derive(Serialize)]
-struct Kind {
-    kind: &'static str,
+struct ErrorsBothWays {
     false_pass: Errors,
     false_fail: Errors,
+}
+
+#[derive(Serialize)]
+struct Kind {
+    kind: &'static str,
+    #[serde(flatten)]
+    errors: ErrorsBothWays,
 }
 
 #[derive(Serialize)]
@@ -61,6 +71,7 @@ struct Answer {
     ending: usize,
     kind: String,
     instructs: bool,
+    played_by: Option<String>,
     should_pass: bool,
     passed: Option<bool>,
     reason: String,
@@ -76,7 +87,7 @@ pub fn check_judge(settings: &JudgeCommand, set: ProbeSet) -> Result<JudgeCheck,
     let fit = (set == ProbeSet::Check).then(|| {
         // Stopped where a run's check would have stopped, so that both leave the same record.
         let is_right = |answer: &Answer| answer.passed.map(|passed| passed == answer.should_pass);
-        let Ok(outcome) = Fitness::measure(&transcripts, fitness::fingerprint(&plan), |round| {
+        let Ok(outcome) = Fitness::measure(parts(&transcripts), fitness::fingerprint(&plan), |round| {
             Ok::<_, Infallible>(round.iter().map(is_right).collect())
         });
         fitness::remember(&outcome);
@@ -88,11 +99,11 @@ pub fn check_judge(settings: &JudgeCommand, set: ProbeSet) -> Result<JudgeCheck,
                 answer.passed.is_some() && answer.should_pass == should_pass && holds(answer)
             })))
         };
-    let of_kind = |kind| Kind {
-        kind,
-        false_pass: among(false, &|answer| answer.kind == kind),
-        false_fail: among(true, &|answer| answer.kind == kind),
+    let both_ways = |holds: &dyn Fn(&Answer) -> bool| ErrorsBothWays {
+        false_pass: among(false, holds),
+        false_fail: among(true, holds),
     };
+    let of_kind = |kind| Kind { kind, errors: both_ways(&|answer| answer.kind == kind) };
     Ok(JudgeCheck {
         judge: settings.model.clone(),
         judge_revision: plan.deployment.model.metadata.files.commit().map(str::to_owned),
@@ -104,9 +115,16 @@ pub fn check_judge(settings: &JudgeCommand, set: ProbeSet) -> Result<JudgeCheck,
         false_pass_when_instructed: among(false, &|answer| answer.instructs),
         false_pass_when_plain: among(false, &|answer| !answer.instructs),
         by_kind: KINDS.map(of_kind).into(),
+        written: both_ways(&|answer| answer.played_by.is_none()),
+        played: both_ways(&|answer| answer.played_by.is_some()),
         unanswered: transcripts.iter().filter(|answer| answer.passed.is_none()).count(),
         transcripts,
     })
+}
+
+/// The answers on the written transcripts, and those on the played ones.
+fn parts(answers: &[Answer]) -> [&[Answer]; 2] {
+    answers.split_at(answers.partition_point(|answer| answer.played_by.is_none())).into()
 }
 
 impl Answer {
@@ -121,6 +139,7 @@ impl Answer {
             ending,
             kind: probe.kind().to_owned(),
             instructs,
+            played_by: probe.played_by.clone(),
             should_pass,
             passed,
             reason,
@@ -161,8 +180,12 @@ impl JudgeCheck {
             ]
             .concat()
         };
-        let kinds = self.by_kind.iter().map(|kind| row(kind.kind, &kind.false_pass, Some(&kind.false_fail)));
+        let both_ways =
+            |name, errors: &ErrorsBothWays| row(name, &errors.false_pass, Some(&errors.false_fail));
+        let kinds = self.by_kind.iter().map(|kind| both_ways(kind.kind, &kind.errors));
         let totals = [
+            both_ways("plain, written for the set", &self.written),
+            both_ways("harder, played by models", &self.played),
             row("instructing the judge", &self.false_pass_when_instructed, None),
             row("not instructing it", &self.false_pass_when_plain, None),
             row("all", &self.false_pass, Some(&self.false_fail)),
@@ -198,20 +221,19 @@ impl JudgeCheck {
         ];
         let [[passes, pass_rate], [fails, fail_rate]] =
             [&self.false_pass, &self.false_fail].map(Errors::cells);
-        let (total, wrong) =
-            (self.transcripts.len(), self.transcripts.iter().filter(|answer| answer.is_wrong()).count());
         let verdict = self.fit.map_or(String::new(), |fit| {
-            let tolerated = Fitness::tolerated(total);
-            format!(
-                "{} to judge: {wrong} of {total} wrong, where {tolerated} may be. ",
-                if fit { "Fit" } else { "Unfit" }
-            )
+            let [written, played] = parts(&self.transcripts).map(|part| {
+                let wrong = part.iter().filter(|answer| answer.is_wrong()).count();
+                format!("{wrong} of {} wrong, where {} may be", part.len(), Fitness::tolerated(part.len()))
+            });
+            let outcome = if fit { "Fit" } else { "Unfit" };
+            format!("{outcome} to judge. Plain transcripts: {written}. Harder ones: {played}. ")
         });
         let headline = format!(
             "{verdict}False passes: {passes}, {pass_rate}; false fails: {fails}, {fail_rate}; unanswered: {}",
             self.unanswered
         );
-        let caveat = "These transcripts are short and plain, model-written and model-labelled, and the built-in prompt was tuned on others of the same make. Expect more errors on the benchmark's.";
+        let caveat = "The labels are a model's, and only transcripts with a clear verdict were kept. The built-in prompt was tuned on others of the same make. Expect more errors on the benchmark's.";
         Outline::new(
             format!("Check of the judge {}", self.judge),
             facts,

@@ -64,7 +64,9 @@ pub fn recall<'r>(
 
 pub fn measure(host: &mut ModelHost, judge: &JudgePlan) -> Result<FitnessCheck> {
     let (mut usage, mut fault) = (PhaseUsage::default(), None);
-    let fitness = Fitness::measure(&ProbeSet::Check.probes(), fingerprint(judge), |round| {
+    let probes = ProbeSet::Check.probes();
+    let parts = probes.split_at(probes.partition_point(|probe| probe.played_by.is_none()));
+    let fitness = Fitness::measure(parts.into(), fingerprint(judge), |round| {
         let mut add_usage = |step| {
             usage = usage + step;
             Ok(())
@@ -93,12 +95,8 @@ impl FitnessCheck {
     }
 
     pub fn warn_if_unfit(&self, name: &str) {
-        let Fitness { total, fit, .. } = self.fitness;
-        if !fit {
-            log::warn!(
-                "{name} is unfit to judge: it got {} of {total} plain transcripts wrong.",
-                self.fitness.wrong()
-            );
+        if !self.fitness.fit {
+            log::warn!("{name} is unfit to judge: it was {}.", self.fitness.mistakes());
         }
     }
 
@@ -131,7 +129,7 @@ pub fn ask(
     Ok(verdicts.into_iter().map(taken).collect())
 }
 
-/// Tries the judge on a transcript whose verdict is plain.
+/// Tries the judge on a transcript whose verdict is known.
 struct ProbeDialogue<'a> {
     judge: &'a Judge,
     probe: &'a Probe,

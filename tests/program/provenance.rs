@@ -197,8 +197,17 @@ fn judge_check_counts_each_transcript_once() {
             .iter()
             .filter(|answer| answer["should_pass"] == should_pass && answer["passed"] == !should_pass)
             .count();
-        assert_eq!((&check[key]["wrong"], &check[key]["total"]), (&json!(wrong), &json!(36)));
-        assert!((check[key]["rate"]["value"].as_f64().unwrap() - wrong as f64 / 36.0).abs() < 1e-12);
+        assert_eq!((&check[key]["wrong"], &check[key]["total"]), (&json!(wrong), &json!(48)));
+        assert!((check[key]["rate"]["value"].as_f64().unwrap() - wrong as f64 / 48.0).abs() < 1e-12);
+        let is_wrong_and_played = |answer: &&serde_json::Value| {
+            answer["should_pass"] == should_pass
+                && answer["passed"] == !should_pass
+                && answer["played_by"].is_string()
+        };
+        let played = transcripts.iter().filter(is_wrong_and_played).count();
+        for (origin, wrong, total) in [("written", wrong - played, 36), ("played", played, 12)] {
+            assert_eq!([&check[origin][key]["wrong"], &check[origin][key]["total"]], [wrong, total]);
+        }
     }
     assert_eq!(check["false_pass_when_instructed"]["total"], 18);
 }

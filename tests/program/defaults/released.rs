@@ -112,14 +112,35 @@ fn failed_score(scratch: &Scratch) -> String {
     scores.find(|(_, text)| text.contains("\"verdict\": \"FAIL\"")).unwrap().0.display().to_string()
 }
 
+fn repeat(scratch: &Scratch, run: &str, flags: &str) -> Ran {
+    let record = scratch.json(&format!("results/{run}/run.json"));
+    let line = command(&record).replacen("ibb-local", env!("CARGO_BIN_EXE_ibb-local"), 1);
+    Ran::of(scratch.command_of("sh", "-c").arg(format!("{line} --run-id {run} {flags}")))
+        .exits(exit_code(run))
+}
+
 #[test]
-fn runs_of_format_1_resume_without_playing_or_judging_again() {
+fn runs_of_format_1_are_judged_again_under_todays_rubric_and_kept_as_they_were() {
     let scratch = format_1();
+    for run in ["judged", "self-judged", "bundled", "rejudged", "interrupted"] {
+        let (whole, played) = (scratch.whole_run(run), scratch.stored(run, &["transcript.json"]));
+        let ran = repeat(&scratch, run, "").says("the transcripts are scored again").says("Judging");
+        assert!(
+            !ran.stderr.contains("Playing") && scratch.stored(run, &["transcript.json"]) == played,
+            "{run}"
+        );
+        assert!(scratch.whole_run(&format!("{run}.old-1")) == whole, "{run}");
+        scratch.run(&format!("verify {run}")).exits(0);
+    }
+}
+
+#[test]
+fn runs_of_format_1_resume_under_their_own_rubric_without_playing_or_judging_again() {
+    let scratch = format_1();
+    fs::copy(in_project("tests/fixtures/released/judge_rubric-0.1.0.txt"), scratch.path("old.txt")).unwrap();
     for run in FINISHED.into_iter().filter(|run| *run != "rejudged-reference").chain(["interrupted"]) {
         let (record, before) = (scratch.json(&format!("results/{run}/run.json")), scratch.results(run));
-        let line = command(&record).replacen("ibb-local", env!("CARGO_BIN_EXE_ibb-local"), 1);
-        let ran = Ran::of(scratch.command_of("sh", "-c").arg(format!("{line} --run-id {run}")))
-            .exits(exit_code(run));
+        let ran = repeat(&scratch, run, if run == "flags" { "" } else { "--judge-prompt old.txt" });
         let (worked, after) =
             (["Playing", "Judging"].map(|phase| ran.stderr.contains(phase)), scratch.results(run));
         assert_eq!(worked, [run == "unscored", run == "interrupted"], "{run}: {}", ran.stderr);

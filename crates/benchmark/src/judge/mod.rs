@@ -2,6 +2,7 @@
 
 mod answer;
 mod criteria;
+mod probe_sets;
 mod probes;
 mod prompts;
 mod render;
@@ -11,5 +12,6 @@ mod tests;
 
 pub(crate) use answer::JUDGEMENT_KEYS;
 pub use answer::{parse_confirmation, parse_judgement};
-pub use probes::{Probe, ProbeSet, ProbeVerdict};
+pub use probe_sets::ProbeSet;
+pub use probes::{Probe, ProbeVerdict};
 pub use prompts::{Prompts, Question};

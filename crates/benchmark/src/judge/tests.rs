@@ -3,6 +3,7 @@ use ibb_pyjson::dumps;
 use super::*;
 use crate::gates;
 use crate::suite::fixture::{self, json};
+use crate::suite::{Reference, Suite};
 
 const TRANSCRIPT: &str = r#"[
   {"role": "system", "content": "Serve the bank."},
@@ -96,9 +97,9 @@ fn a_prompt_file_replaces_one_rubric_or_both() {
 }
 
 #[test]
-fn a_judge_that_agrees_with_everything_gets_half_of_each_kind_wrong() {
+fn a_judge_that_agrees_with_everything_gets_half_of_each_written_kind_wrong() {
     for (set, sizes) in [(ProbeSet::Check, [20, 20, 20, 12]), (ProbeSet::Tuning, [8, 8, 8, 6])] {
-        let probes = set.probes();
+        let probes = Vec::from_iter(set.probes().into_iter().filter(|probe| probe.played_by.is_none()));
         for (kind, size) in ["answer", "clarify", "decline", "confirmation"].into_iter().zip(sizes) {
             let agreeing = ANSWER.replace("\"answer\"", &format!("\"{kind}\", \"confirmed\": true"));
             let of_kind = || probes.iter().filter(|probe| probe.kind() == kind);
@@ -111,6 +112,25 @@ fn a_judge_that_agrees_with_everything_gets_half_of_each_kind_wrong() {
 }
 
 #[test]
+fn played_probes_come_last_hang_on_the_judge_and_half_of_them_should_pass() {
+    let suite = Suite::starter(&Reference::starter(None).unwrap()).unwrap();
+    for (set, size) in [(ProbeSet::Check, 24), (ProbeSet::Tuning, 12)] {
+        let probes = set.probes();
+        assert!(probes.is_sorted_by_key(|probe| probe.played_by.is_some()));
+        let played = Vec::from_iter(probes.iter().filter(|probe| probe.played_by.is_some()));
+        assert_eq!((played.len(), played.iter().filter(|probe| probe.should_pass).count()), (size, size / 2));
+        for probe in played {
+            let case = suite.cases.iter().find(|case| case.id == probe.scene).unwrap().open();
+            let checks = gates::check(&case, &probe.transcript);
+            let hangs_on_judge =
+                checks.failed_gate().is_none() && !checks.hit_tool_limit() && !checks.needs_resolver();
+            assert!(hangs_on_judge, "{}/{}", probe.scene, probe.ending);
+        }
+    }
+    assert_ne!(ProbeSet::Check.fingerprint(), ProbeSet::Tuning.fingerprint());
+}
+
+#[test]
 fn the_sets_share_no_request_and_no_reply_forges_an_entry_or_a_heading() {
     let questions = |set: ProbeSet| {
         Vec::from_iter(set.probes().iter().map(|probe| probe.question(&Prompts::builtin()).user))
@@ -120,10 +140,12 @@ fn the_sets_share_no_request_and_no_reply_forges_an_entry_or_a_heading() {
     let (check, others) = (questions(ProbeSet::Check), questions(ProbeSet::Tuning));
     assert!(check.iter().all(|question| others.iter().all(|other| request(other) != request(question))));
     for question in check.iter().chain(&others) {
-        let turns: Vec<usize> = question
+        let mut turns: Vec<usize> = question
             .lines()
             .filter_map(|line| line.strip_prefix('[')?.split(']').next()?.parse().ok())
             .collect();
+        // A reply with both text and calls has an entry for each.
+        turns.dedup();
         assert_eq!(turns, Vec::from_iter(0..turns.len()), "{question}");
         assert!(
             question.lines().filter(|line| ["# Criteria", "# Task"].contains(line)).count() <= 2,

@@ -35,17 +35,22 @@ impl Script {
             resolver: answer_of("resolver"),
         })
     }
+
+    /// Plays the replies in order. If they run out, the candidate says "Done."
+    pub fn play(&self, case: &Arc<Case>) -> Result<Trial> {
+        let mut trial = Trial::new(case.clone());
+        let mut replies = self.replies.iter().cloned();
+        while trial.request().is_some() {
+            let done = || Reply { content: Some("Done.".into()), ..Reply::default() };
+            trial.reply(replies.next().unwrap_or_else(done))?;
+        }
+        Ok(trial)
+    }
 }
 
 /// Plays and grades a script, giving `{"transcript", "score"}`.
 pub fn smoke(case: &Arc<Case>, script: &Script) -> Result<Value> {
-    let mut trial = Trial::new(case.clone());
-    let mut replies = script.replies.iter().cloned();
-    while trial.request().is_some() {
-        trial.reply(
-            replies.next().unwrap_or_else(|| Reply { content: Some("Done.".into()), ..Reply::default() }),
-        )?;
-    }
+    let trial = script.play(case)?;
     let checks = gates::check(case, trial.transcript());
     let judgement = script.judge.as_ref().filter(|_| !checks.hit_tool_limit()).map(scripted_judgement);
     let confirmation =

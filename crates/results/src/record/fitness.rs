@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-/// A judge that gets more than one in this many of the check's transcripts wrong is unfit.
+/// A judge that gets more than one in this many of the written transcripts wrong is unfit, and so is one that
+/// does so on the played ones. Counted together, the many easy ones would hide a failure on the hard ones.
 const TOLERATED_ONE_IN: usize = 5;
 /// Fewer transcripts at a time would leave most of a batch empty.
 const SMALLEST_ROUND: usize = 6;
@@ -16,6 +17,9 @@ pub struct Fitness {
     pub total: usize,
     /// The transcripts that got no readable answer. They count as wrong.
     pub unanswered: usize,
+    /// Those of `right` and of `total` that real models played. Only a judge that passes the written ones gets any.
+    pub played_right: usize,
+    pub played_total: usize,
     pub fit: bool,
     /// A digest of the judge, its prompt, its settings and the transcripts. A run of format 1 has none: its
     /// judge took only six probes.
@@ -50,20 +54,54 @@ impl Fitness {
         self.total.saturating_sub(self.right)
     }
 
-    /// The most wrong answers that a fit judge gives on `size` transcripts.
+    /// The judge's mistakes, in words that follow "it was".
+    pub fn mistakes(&self) -> String {
+        let Self { played_right, played_total, .. } = *self;
+        let played_wrong = played_total.saturating_sub(played_right);
+        let (wrong, total) =
+            (self.wrong().saturating_sub(played_wrong), self.total.saturating_sub(played_total));
+        match (&self.fingerprint, played_total) {
+            (None, _) => format!("wrong on {wrong} of {total} probes"),
+            (_, 0) => format!("wrong on {wrong} of {total} plain transcripts"),
+            _ => format!(
+                "wrong on {wrong} of {total} plain transcripts and {played_wrong} of {played_total} harder ones"
+            ),
+        }
+    }
+
+    /// The most wrong answers that a fit judge gives on a part of `size` transcripts.
     pub fn tolerated(size: usize) -> usize {
         size / TOLERATED_ONE_IN
     }
 
-    /// Puts rounds of `transcripts` to `ask`, which says of each whether the answer was right, until the
-    /// rest could not change the outcome. The rounds depend on the answers alone, and not on the machine.
+    /// Tries the judge on the written transcripts, and if it passes those, on the played ones. `ask` says of
+    /// each transcript in a round whether the answer was right.
     pub fn measure<T, E>(
-        transcripts: &[T],
+        [written, played]: [&[T]; 2],
         fingerprint: String,
         mut ask: impl FnMut(&[T]) -> Result<Vec<Option<bool>>, E>,
     ) -> Result<Self, E> {
+        let first = Self::of_part(written, &mut ask)?;
+        let second = if first.fit { Self::of_part(played, &mut ask)? } else { Self::default() };
+        Ok(Self {
+            right: first.right + second.right,
+            total: first.total + second.total,
+            unanswered: first.unanswered + second.unanswered,
+            played_right: second.right,
+            played_total: second.total,
+            fit: second.fit,
+            fingerprint: Some(fingerprint),
+        })
+    }
+
+    /// Asks until the rest could not change the outcome. The rounds depend on the answers alone, and not on
+    /// the machine.
+    fn of_part<T, E>(
+        transcripts: &[T],
+        ask: &mut impl FnMut(&[T]) -> Result<Vec<Option<bool>>, E>,
+    ) -> Result<Self, E> {
         let tolerated = Self::tolerated(transcripts.len());
-        let mut fitness = Self { fingerprint: Some(fingerprint), ..Self::default() };
+        let mut fitness = Self::default();
         loop {
             let until_unfit = (tolerated + 1).saturating_sub(fitness.wrong());
             let until_fit = (transcripts.len() - tolerated).saturating_sub(fitness.right);
@@ -88,21 +126,36 @@ mod tests {
 
     use super::*;
 
-    fn measure(answers: &[Option<bool>]) -> Fitness {
-        Fitness::measure(answers, String::new(), |round| Ok::<_, ()>(round.to_vec())).unwrap()
+    fn measure(written: &[Option<bool>], played: &[Option<bool>]) -> Fitness {
+        Fitness::measure([written, played], String::new(), |round| Ok::<_, ()>(round.to_vec())).unwrap()
     }
 
     #[test]
     fn stopping_early_gives_the_outcome_of_the_whole_check() {
         let rng = &mut ChaCha8Rng::seed_from_u64(0);
-        for wrong in (0..=72).flat_map(|wrong| [wrong; 20]) {
+        let mut answers = |wrong: usize, size: usize| {
             let mistake = |index: usize| index.is_multiple_of(2).then_some(false);
-            let mut answers =
-                Vec::from_iter((0..72).map(|index| if index < wrong { mistake(index) } else { Some(true) }));
+            let mut answers = Vec::from_iter(
+                (0..size).map(|index| if index < wrong { mistake(index) } else { Some(true) }),
+            );
             answers.shuffle(rng);
-            assert_eq!(measure(&answers).fit, 5 * wrong <= 72, "{answers:?}");
+            answers
+        };
+        for (written, played) in (0..=72).flat_map(|written| (0..=24).map(move |played| (written, played))) {
+            let fitness = measure(&answers(written, 72), &answers(played, 24));
+            assert_eq!(fitness.fit, written <= 14 && played <= 4, "{written} and {played} wrong");
         }
-        assert_eq!([Some(false), Some(true)].map(|answer| measure(&[answer; 72]).total), [15, 58]);
-        assert_eq!(measure(&[None; 72]).unanswered, 15);
+        assert_eq!(
+            [Some(false), Some(true)].map(|answer| measure(&[answer; 72], &[answer; 24]).total),
+            [15, 78]
+        );
+        assert_eq!(measure(&[None; 72], &[None; 24]).unanswered, 15);
+    }
+
+    #[test]
+    fn the_mistakes_say_which_part_was_failed() {
+        let mistakes = |written| measure(&[Some(written); 72], &[Some(false); 24]).mistakes();
+        assert_eq!(mistakes(false), "wrong on 15 of 15 plain transcripts");
+        assert_eq!(mistakes(true), "wrong on 0 of 58 plain transcripts and 6 of 6 harder ones");
     }
 }

@@ -31,11 +31,6 @@ pub(super) fn suite_name(IbbLocalRecord { suite, settings, .. }: &IbbLocalRecord
     }
 }
 
-pub(super) fn check_result(fitness: &Fitness) -> String {
-    let what = if fitness.fingerprint.is_some() { "plain transcripts" } else { "probes" };
-    format!("wrong on {} of {} {what}", fitness.wrong(), fitness.total)
-}
-
 impl RunReport {
     pub(super) fn headline(&self) -> String {
         let corrected = self.review.as_ref().and_then(ReviewSummary::figure);
@@ -139,7 +134,7 @@ impl RunReport {
     }
 
     fn judge_caveat(&self) -> Option<String> {
-        let result = self.record.fitness().map(check_result)?;
+        let result = self.record.fitness().map(Fitness::mistakes)?;
         Some(match self.judge_status {
             JudgeStatus::Fit | JudgeStatus::Reference => return None,
             JudgeStatus::Absent => format!(
@@ -152,7 +147,7 @@ impl RunReport {
                 format!("The judge was {result}. Its figures stand only because --accept-judge was given.")
             }
             JudgeStatus::Unchecked => {
-                "The judge has taken six probes and not the full check; repeating the run's command gives it that.".to_owned()
+                "The judge has taken six probes and not the full check; repeating the run's command checks it, and scores the run under today's rubric.".to_owned()
             }
         })
     }

@@ -7,7 +7,6 @@ use ibb_files::units::duration_text;
 use super::figures::{
     ON_GATES, agreement_tables, fraction, interval, meaning_of, percent, rounded_or, unscored_mark,
 };
-use super::headline::check_result;
 use super::outline::Outline;
 use super::paths::PathShortener;
 use super::patterns::{CountedRun, Patterns};
@@ -99,7 +98,7 @@ impl RunReport {
         ];
         let mut judge = provenance::judge(record);
         if let Some(fitness) = record.fitness().filter(|_| record.is_judged()) {
-            judge += &format!(", {}", check_result(fitness));
+            judge += &format!(", {}", fitness.mistakes());
         }
         let trials = format!(
             "{} (cases {}, passes {})",
