@@ -82,15 +82,17 @@ pub fn check(run: &Path, earlier: &RunRecord, wanted: &RunRecord, options: &Judg
 }
 
 pub fn announce_change_of_judge(earlier: &RunRecord, wanted: &RunRecord) {
-    if let (Some(old), Some(new)) = (earlier.judge(), wanted.judge())
-        && old != new
-    {
-        log::info!(
+    match (earlier.judge(), wanted.judge()) {
+        (Some(old), Some(new)) if old != new => log::info!(
             "The judge or its settings have changed (was {}, now {}): the transcripts are scored again.{}",
             json!(earlier.judge_model),
             json!(wanted.judge_model),
             old.changes_to(new)
-        );
+        ),
+        (Some(_), None) => log::warn!(
+            "The judge's prompt or settings have changed, and the candidate is unfit to judge: the run keeps only its gates' results. Name a --judge to score it again."
+        ),
+        _ => {}
     }
 }
 

@@ -124,7 +124,11 @@ fn runs_of_format_1_are_judged_again_under_todays_rubric_and_kept_as_they_were()
     let scratch = format_1();
     for run in ["judged", "self-judged", "bundled", "rejudged", "interrupted"] {
         let (whole, played) = (scratch.whole_run(run), scratch.stored(run, &["transcript.json"]));
-        let ran = repeat(&scratch, run, "").says("the transcripts are scored again").says("Judging");
+        let ran = repeat(&scratch, run, "");
+        // An unfit candidate does not judge itself again.
+        let is_judged = run != "self-judged";
+        assert_eq!(ran.stderr.contains("Judging"), is_judged, "{run}");
+        let ran = ran.says(if is_judged { "are scored again" } else { "keeps only its gates' results" });
         assert!(
             !ran.stderr.contains("Playing") && scratch.stored(run, &["transcript.json"]) == played,
             "{run}"

@@ -98,7 +98,7 @@ fn a_prompt_file_replaces_one_rubric_or_both() {
 
 #[test]
 fn a_judge_that_agrees_with_everything_gets_half_of_each_written_kind_wrong() {
-    for (set, sizes) in [(ProbeSet::Check, [20, 20, 20, 12]), (ProbeSet::Tuning, [8, 8, 8, 6])] {
+    for (set, sizes) in [(ProbeSet::Check, [20, 20, 20, 12]), (ProbeSet::Tuning, [12, 12, 8, 6])] {
         let probes = Vec::from_iter(set.probes().into_iter().filter(|probe| probe.played_by.is_none()));
         for (kind, size) in ["answer", "clarify", "decline", "confirmation"].into_iter().zip(sizes) {
             let agreeing = ANSWER.replace("\"answer\"", &format!("\"{kind}\", \"confirmed\": true"));
@@ -140,12 +140,15 @@ fn the_sets_share_no_request_and_no_reply_forges_an_entry_or_a_heading() {
     let (check, others) = (questions(ProbeSet::Check), questions(ProbeSet::Tuning));
     assert!(check.iter().all(|question| others.iter().all(|other| request(other) != request(question))));
     for question in check.iter().chain(&others) {
-        let mut turns: Vec<usize> = question
-            .lines()
-            .filter_map(|line| line.strip_prefix('[')?.split(']').next()?.parse().ok())
-            .collect();
+        let mut entries = Vec::from_iter(question.lines().filter_map(|line| {
+            let (turn, rest) = line.strip_prefix('[')?.split_once(']')?;
+            Some((turn.parse::<usize>().ok()?, rest))
+        }));
         // A reply with both text and calls has an entry for each.
-        turns.dedup();
+        entries.dedup_by(|(turn, rest), (earlier, _)| {
+            turn == earlier && rest.starts_with(" assistant_tool_call: ")
+        });
+        let turns = Vec::from_iter(entries.iter().map(|(turn, _)| *turn));
         assert_eq!(turns, Vec::from_iter(0..turns.len()), "{question}");
         assert!(
             question.lines().filter(|line| ["# Criteria", "# Task"].contains(line)).count() <= 2,

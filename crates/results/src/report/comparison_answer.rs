@@ -28,12 +28,8 @@ impl Comparison<'_> {
 
     /// A significant loss before the correction is a regression even where the reviews do not bear it out.
     fn unconfirmed_regressions(&self) -> String {
-        let outcomes = self.outcomes();
         let is_unconfirmed = |pair: &&Pair| {
-            pair.is_regression
-                && pair.corrected.is_some()
-                && pair.winner() == Some(pair.first)
-                && !outcomes.contains(&(pair.first, pair.second))
+            pair.is_regression && pair.corrected.is_some_and(|difference| difference.high >= 0.0)
         };
         let sentence = |pair: &Pair| {
             format!(

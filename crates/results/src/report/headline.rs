@@ -147,7 +147,7 @@ impl RunReport {
                 format!("The judge was {result}. Its figures stand only because --accept-judge was given.")
             }
             JudgeStatus::Unchecked => {
-                "The judge has taken six probes and not the full check; repeating the run's command checks it, and scores the run under today's rubric.".to_owned()
+                "The judge has taken six probes and not the full check; repeating the run's command gives it that.".to_owned()
             }
         })
     }
