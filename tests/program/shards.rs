@@ -228,7 +228,7 @@ fn shards_from_several_backends_are_merged_with_a_notice() {
     for file in scratch.stored("s2", &["trace.json"]).keys() {
         scratch.edit(&format!("results/s2/{}", file.display()), "\"backend\": \"cpu", "\"backend\": \"other");
     }
-    fs::remove_file(scratch.path("results/s2/SHA256SUMS")).unwrap();
+    scratch.unseal("s2");
     assert!(scratch.run("merge s1 s2 --run-id merged").exits(0).stdout.contains("several backends"));
 }
 

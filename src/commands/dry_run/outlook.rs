@@ -10,7 +10,7 @@ use super::Roles;
 use crate::run::lineup::{Lineup, SizedModel};
 
 /// A fit judge's check ends after about this many transcripts, and an unfit one's sooner.
-const CHECK_TRIALS: usize = 78;
+const CHECK_TRIALS: usize = 82;
 
 /// The trials that each phase has yet to do.
 #[derive(Clone, Copy)]

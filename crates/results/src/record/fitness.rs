@@ -147,7 +147,7 @@ mod tests {
         }
         assert_eq!(
             [Some(false), Some(true)].map(|answer| measure(&[answer; 72], &[answer; 24]).total),
-            [15, 78]
+            [15, 82]
         );
         assert_eq!(measure(&[None; 72], &[None; 24]).unanswered, 15);
     }
